@@ -1,0 +1,49 @@
+"""The `scalpel` command. Exit codes: 0 done, 1 a notebook failed, 2 bad input, 130 interrupted."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ._errors import InputError
+from ._notebooks import NotebookError
+from ._runner import run_profile
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="scalpel", description="PrivacyScalpel's notebooks")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="execute the notebooks", allow_abbrev=False)
+    run.add_argument(
+        "profile", nargs="?", default="demo", help="demo (default), enron, smoke or a .toml file"
+    )
+    for flag, text in {
+        "--data": "read the real data sets from this folder",
+        "--out": "write results here, in place of results/PROFILE",
+        "--artifacts": "keep weights and caches here, in place of artifacts/",
+    }.items():
+        run.add_argument(flag, type=Path, metavar="DIR", help=text)
+    for flag, metavar, text in [
+        ("--only", "NN", "run just this notebook"),
+        ("--force", "NN", "redo this notebook's finished work"),
+        ("--set", "KEY=VALUE", "change a profile key, such as sae.k=64"),
+    ]:
+        run.add_argument(
+            flag, action="append", default=[], metavar=metavar, help=f"{text} (may be repeated)"
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        run_profile(
+            args.profile, args.set, args.data, args.out, args.artifacts, args.only, args.force
+        )
+    except (InputError, NotebookError) as error:
+        print(f"scalpel: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("\nscalpel: interrupted. The same command resumes from here.", file=sys.stderr)
+        return 130
+    return 0

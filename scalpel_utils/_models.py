@@ -1,0 +1,65 @@
+"""Loading a `transformers` model: safetensors only, and no remote code."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from . import _tiny
+from ._errors import InputError
+from ._settings import Settings
+from ._store import Store
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def load_config(name: str) -> Any:
+    if name.startswith(_tiny.PREFIX):
+        return _tiny.tiny_config(name)
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _cannot_load(name, error) from None
+
+
+def load_pretrained(name: str, store: Store) -> tuple[Any, Any]:
+    """The model, in float32 on the CPU, and its tokenizer."""
+    if name.startswith(_tiny.PREFIX):
+        model, tokenizer = _tiny.tiny_model(name)
+        set_weights(model, store.cached("tiny_model", _tiny.pretrain, name))
+        return model, tokenizer
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+        )
+        return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _cannot_load(name, error) from None
+
+
+def check_fits(settings: Settings, config: Any) -> None:
+    """Refuse settings that this model cannot have."""
+    blocks = config.num_hidden_layers
+    for layer in (settings.layer, *settings.sae.other_layers):
+        if layer != "best" and layer >= blocks:
+            raise InputError(
+                f"There is no layer {layer}: {settings.model.name} has layers 0 to {blocks - 1}. "
+                "Check layer and sae.other_layers."
+            )
+    if settings.ablation.raw_counts[-1] > config.hidden_size:
+        raise InputError(f"ablation.raw_counts may not exceed the width, {config.hidden_size}.")
+
+
+def set_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:
+    for name, tensor in weights.items():
+        model.get_parameter(name).detach().copy_(tensor)
+
+
+def _cannot_load(name: str, error: Exception) -> InputError:
+    if "gated" in str(error).lower():
+        return InputError(
+            f"{name} is gated. Accept its licence at huggingface.co/{name}, then set HF_TOKEN."
+        )
+    return InputError(f"Cannot load the model {name!r}: {str(error).splitlines()[0]}")

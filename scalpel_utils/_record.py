@@ -1,0 +1,116 @@
+"""run.json: what was run, on what, and what it cost."""
+
+import json
+import os
+import platform
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _hardware
+from ._errors import InputError
+from ._files import write_text
+from ._folders import ROOT
+from ._settings import Settings
+from ._store import peak_gb
+
+FORMAT = 1
+_LIBRARIES = ("torch", "transformers", "nnsight", "datasets", "papermill", "scikit-learn", "numpy")
+
+
+class Record:
+    """`minutes` is the cost from nothing: this run's time, plus what reused work once took."""
+
+    def __init__(
+        self,
+        path: Path,
+        profile: str,
+        settings: Settings,
+        device: torch.device,
+        dtype: torch.dtype,
+        partial: bool,
+    ) -> None:
+        self._path, self._counted = path, set[str]()
+        earlier = _read(path)
+        if partial and earlier and earlier["settings"] != settings.model_dump():
+            raise InputError(
+                f"{path.parent} holds results of other settings, and --only would mix the two. "
+                "Pass --out DIR, or run every notebook."
+            )
+        self._earlier: dict[str, Any] = earlier.get("notebooks", {})
+        self._notebooks = dict(self._earlier) if partial else {}
+        precision = str(dtype).removeprefix("torch.")
+        self.machine = f"{precision} on {_hardware.describe(device)}"
+        self._facts = {
+            "commit": _commit(),
+            "hardware": {
+                "device": device.type,
+                "name": _hardware.describe(device),
+                "cores": os.cpu_count(),
+                "native_bf16": _hardware.native_bf16(device.type),
+                "precision": precision,
+                "system": f"{platform.system()} {platform.machine()}",
+            },
+            "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
+            "seeds": {
+                "run": settings.seed,
+                "data_efficiency": [settings.seed + n for n in range(settings.efficiency.seeds)],
+            },
+            "settings": settings.model_dump(),
+        }
+        self._header = {"format": FORMAT, "profile": profile}
+
+    def time_left(self, remaining: list[str]) -> str:
+        """An estimate from the run that was last recorded in this folder, if there was one."""
+        if not all(name in self._earlier for name in remaining):
+            return ""
+        minutes = sum(self._earlier[name]["minutes"] for name in remaining)
+        return f" (about {minutes:.0f} min left at the last recorded pace, less if work is reused)"
+
+    def add(self, notebook: str, seconds: float, ledger: Path) -> None:
+        reused, peak = 0.0, peak_gb(children=True)
+        for line in ledger.read_text().splitlines() if ledger.exists() else []:
+            artifact, saved_seconds, artifact_peak = json.loads(line)
+            if artifact not in self._counted:
+                self._counted.add(artifact)
+                reused, peak = reused + saved_seconds, max(peak, artifact_peak)
+        self._notebooks[notebook] = {
+            "minutes": round((seconds + reused) / 60, 2),
+            "reused_minutes": round(reused / 60, 2),
+            "peak_gb": round(peak, 2),
+        }
+        costs = self._notebooks.values()
+        totals = {
+            "minutes": round(sum(cost["minutes"] for cost in costs), 1),
+            "reused_minutes": round(sum(cost["reused_minutes"] for cost in costs), 1),
+            "peak_gb": max(cost["peak_gb"] for cost in costs),
+            "notebooks": dict(sorted(self._notebooks.items())),
+        }
+        write_text(self._path, json.dumps(self._header | totals | self._facts, indent=2) + "\n")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+        if record["format"] <= FORMAT and {"settings", "notebooks"} <= record.keys():
+            return record
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{path} is not a run record that this version reads. Move it, or pass --out.")
+
+
+def _commit() -> str | None:
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(ROOT), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        changed = git("status", "--porcelain", "--", "notebooks", "scalpel_utils")
+        return git("rev-parse", "HEAD") + ("+changes" if changed else "")
+    except (OSError, subprocess.CalledProcessError):
+        return None

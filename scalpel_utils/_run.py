@@ -1,0 +1,186 @@
+"""What a notebook starts from: its settings, its folders, and the work of earlier notebooks."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from pydantic import TypeAdapter
+
+from . import _hardware, _material, _models, _sources, _study, texts
+from ._errors import InputError
+from ._files import replacing
+from ._folders import artifacts_folder, profile_name, results_folder
+from ._settings import Settings, load_settings
+from ._store import Store
+from ._study import StudyData
+from .evaluation import TEXT_CONTEXT, Evaluator
+from .sae import TopKSAE
+from .tracing import TracedModel
+
+Folder = str | Path | None
+
+
+def start(
+    profile: str = "demo",
+    data_dir: Folder = None,
+    out_dir: Folder = None,
+    artifacts_dir: Folder = None,
+) -> "Run":
+    """Open a profile. Gradients are switched off; training loops switch them on."""
+    torch.set_grad_enabled(False)
+    name = profile_name(profile)
+    return Run(
+        name,
+        load_settings(profile),
+        Path(data_dir).expanduser() if data_dir else None,
+        results_folder(name, out_dir),
+        Store(artifacts_folder(artifacts_dir) / name),
+    )
+
+
+class Run:
+    def __init__(
+        self, name: str, settings: Settings, data_dir: Path | None, out: Path, store: Store
+    ) -> None:
+        self.name, self.settings, self.store = name, settings, store
+        self._data_dir, self._out = data_dir, out
+        self.device, self.dtype = _hardware.choose(settings.model)
+
+    def __repr__(self) -> str:
+        precision = str(self.dtype).removeprefix("torch.")
+        hardware = _hardware.describe(self.device)
+        return f"Profile {self.name}: {self.settings.model.name} in {precision} on {hardware}"
+
+    def cached(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, reused if the same code has run on the same arguments."""
+        return self.store.cached(name, function, *args)
+
+    def trained(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Like `cached`, and passes a checkpoint last, so that killed training resumes."""
+        return self.store.trained(name, function, *args)
+
+    # Data and models
+
+    def prepare_data(self, base: TracedModel) -> StudyData:
+        """Gather the material, split the people, and hand the result to later notebooks."""
+        settings, seed = self.settings.data, self.settings.seed
+        if settings.source == "fictional":
+            material = _material.fictional_material(settings, self._sampled_text(base), seed)
+            fields = dataclasses.asdict(_study.arrange(material, settings, base.tokenizer, seed))
+        else:
+            key = (_sources.identify(self._data_dir), settings, seed)
+            fields = self.cached("data", _RealData(self._data_dir, key).arrange, base)
+        self.store.hand_over("data", self._data_key, fields)
+        vars(self).pop("data", None)
+        return self.data
+
+    @cached_property
+    def data(self) -> StudyData:
+        return TypeAdapter(StudyData).validate_python(self._receive("data", self._data_key, "00"))
+
+    def base_model(self) -> TracedModel:
+        return self._traced({})
+
+    def save_leaky_model(self, weights: dict[str, torch.Tensor]) -> None:
+        self.store.hand_over("leaky_model", self._model_key, weights)
+
+    def leaky_model(self) -> TracedModel:
+        return self._traced(self._receive("leaky_model", self._model_key, "00"))
+
+    def save_best_layer(self, model: TracedModel, layer: int) -> None:
+        self.store.hand_over("best_layer", (model, self.settings.probe), layer)
+
+    def edit_layer(self, model: TracedModel) -> int:
+        if self.settings.layer == "best":
+            return int(self._receive("best_layer", (model, self.settings.probe), "01"))
+        return self.settings.layer
+
+    def save_sae(self, model: TracedModel, layer: int, sae: TopKSAE) -> None:
+        self.store.hand_over("sae", (model, layer, self.settings.sae), dict(sae.state_dict()))
+
+    def sae(self, model: TracedModel, layer: int) -> TopKSAE:
+        """The SAE that was trained on these very weights, at this layer."""
+        sae = TopKSAE(model.d_model, self.settings.sae.n_latents, self.settings.sae.k)
+        sae.load_state_dict(self._receive("sae", (model, layer, self.settings.sae), "02"))
+        return sae.requires_grad_(False).to(self.device)
+
+    def evaluator(
+        self, model: TracedModel, layer: int, reference: TracedModel | None = None
+    ) -> Evaluator:
+        return Evaluator(model, layer, self.data, self.settings.evaluation, self.store, reference)
+
+    # Results
+
+    def save_table(self, name: str, table: pd.DataFrame) -> None:
+        with replacing(self._out / "tables" / f"{name}.csv") as scratch:
+            table.to_csv(scratch, index=False, float_format="%.6g", lineterminator="\n")
+
+    def table(self, name: str, made_by: str) -> pd.DataFrame:
+        path = self._out / "tables" / f"{name}.csv"
+        if not path.is_file():
+            raise self._missing(f"table {name}.csv", made_by)
+        return pd.read_csv(path)
+
+    def save_figure(self, name: str, figure: Figure) -> None:
+        with replacing(self._out / "figures" / f"{name}.png") as scratch:
+            figure.savefig(scratch, format="png", dpi=130)
+
+    @property
+    def _data_key(self) -> tuple[Any, ...]:
+        return self.settings.model.name, self.settings.data, self.settings.seed
+
+    @property
+    def _model_key(self) -> tuple[Any, ...]:
+        return self._data_key, self.data.windows, self.settings.finetune
+
+    def _traced(self, weights: dict[str, torch.Tensor]) -> TracedModel:
+        model, tokenizer = _models.load_pretrained(self.settings.model.name, self.store)
+        _models.check_fits(self.settings, model.config)
+        _models.set_weights(model, weights)
+        for parameter in model.parameters():  # buffers, such as rotary frequencies, stay in fp32
+            parameter.data = parameter.data.to(self.dtype)
+        return TracedModel(model.to(self.device), tokenizer, self.settings.model.batch_tokens)
+
+    def _sampled_text(self, base: TracedModel) -> dict[str, list[str]]:
+        evaluation, length = self.settings.evaluation, TEXT_CONTEXT
+        wanted = {
+            "train": (self.settings.data.general_tokens, self.settings.sae.context),
+            "dev": (evaluation.dev_text_tokens, length),
+            "test": (evaluation.test_text_tokens, length),
+        }
+        general = {}
+        for number, (split, (tokens, length)) in enumerate(wanted.items()):
+            # A little extra, since decoded text can come back as fewer tokens.
+            count, seed = int(1.02 * tokens / length) + 8, 3 * self.settings.seed + number
+            general[split] = self.cached("samples", texts._sample, base, count, length + 2, seed)
+        return general
+
+    def _receive(self, name: str, key: Any, made_by: str) -> Any:
+        value = self.store.receive(name, key)
+        if value is None:
+            raise self._missing(f"{name.replace('_', ' ')} for this model and settings", made_by)
+        return value
+
+    def _missing(self, what: str, notebook: str) -> InputError:
+        return InputError(
+            f"There is no {what}. Notebook {notebook} makes it: run that first with the same "
+            "profile and options, or run the whole profile with ./run_all.sh."
+        )
+
+
+@dataclasses.dataclass
+class _RealData:
+    """Keyed by the files' content and not their folder, so that moving them costs nothing."""
+
+    folder: Path | None
+    cache_key: tuple[Any, ...]
+
+    def arrange(self, base: TracedModel) -> dict[str, Any]:
+        _, settings, seed = self.cache_key
+        material = _material.enron_material(_sources.load_rows(self.folder), settings, seed)
+        return dataclasses.asdict(_study.arrange(material, settings, base.tokenizer, seed))

@@ -1,0 +1,113 @@
+"""`scalpel run`: check the input, then execute the notebooks in order."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import filelock
+
+from . import _hardware, _models, _notebooks, _sources
+from ._errors import InputError
+from ._files import write_text
+from ._folders import NOTEBOOKS, artifacts_folder, profile_name, results_folder
+from ._progress import UNDER_RUNNER
+from ._record import Record
+from ._settings import Settings, as_toml, load_settings
+from ._store import FORCE, LEDGER
+
+# glibc otherwise returns each large tensor to the system, and faults the next one back in.
+_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31)}
+
+
+def run_profile(
+    profile: str,
+    overrides: Sequence[str] = (),
+    data: Path | None = None,
+    out: Path | None = None,
+    artifacts: Path | None = None,
+    only: Sequence[str] = (),
+    force: Sequence[str] = (),
+) -> None:
+    name, settings = profile_name(profile), load_settings(profile, overrides)
+    chosen, forced = _select(only) or _select_all(), _select(force)
+    if skipped := sorted(set(forced) - set(chosen)):
+        raise InputError(f"--force names {skipped[0].stem}, which --only leaves out.")
+    out, artifacts = results_folder(name, out), artifacts_folder(artifacts)
+    data = data.expanduser().resolve() if data else None
+    _check_data(settings, data, needed=chosen[0].name.startswith("00"))
+    device, dtype = _hardware.choose(settings.model)
+    _models.check_fits(settings, _models.load_config(settings.model.name))
+
+    with ExitStack() as stack:
+        stack.enter_context(_lock(artifacts / name))
+        _make_folder(out)
+        record = Record(out / "run.json", name, settings, device, dtype, partial=bool(only))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        write_text(scratch / f"{name}.toml", as_toml(settings))
+        folders = {"out_dir": out, "artifacts_dir": artifacts} | ({"data_dir": data} if data else {})
+        parameters = {key: str(path) for key, path in folders.items()}
+        parameters["profile"] = str(scratch / f"{name}.toml")
+        print(f"Profile {name}: {settings.model.name}, {record.machine}", flush=True)
+        for number, source in enumerate(chosen):
+            left = record.time_left([path.stem for path in chosen[number:]])
+            print(f"[{number + 1}/{len(chosen)}] {source.stem}{left}", flush=True)
+            ledger, started = scratch / f"{source.stem}.ledger", time.perf_counter()
+            env = {key: os.environ.get(key, value) for key, value in _ALLOCATOR.items()}
+            env |= {UNDER_RUNNER: "1", LEDGER: str(ledger)}
+            env |= {FORCE: "1"} if source in forced else {}
+            saved = artifacts / name / "notebooks" / source.name
+            notebook = _notebooks.execute(source, saved, parameters, env)
+            target = out / "notebooks" / source.name
+            _notebooks.publish(notebook, source, target, name, list(folders.values()))
+            seconds = time.perf_counter() - started
+            record.add(source.stem, seconds, ledger)
+            print(f"      done in {seconds / 60:.1f} min", flush=True)
+    print(f"Tables, figures and executed notebooks are in {out}")
+
+
+def _select_all() -> list[Path]:
+    notebooks = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
+    if not notebooks:
+        raise InputError("The notebooks are missing. Install from a clone: pip install -e .")
+    return notebooks
+
+
+def _select(numbers: Sequence[str]) -> list[Path]:
+    known = {path.name[:2]: path for path in _select_all()}
+    wanted = {part.strip().zfill(2) for number in numbers for part in number.split(",")}
+    if unknown := sorted(wanted - known.keys()):
+        raise InputError(f"There is no notebook {unknown[0]!r}. Give one of {', '.join(known)}.")
+    return [known[number] for number in sorted(wanted)]
+
+
+def _check_data(settings: Settings, data: Path | None, needed: bool) -> None:
+    if data and settings.data.source == "fictional":
+        raise InputError("This profile generates its data and would ignore --data. Try enron.")
+    if data:
+        _sources.local_files(data)
+    elif needed and settings.data.source == "enron":
+        _sources.check_reachable()
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def _lock(folder: Path) -> filelock.AcquireReturnProxy:
+    _make_folder(folder)
+    try:
+        held = filelock.FileLock(folder / "run.lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another run is using {folder}. Wait for it, or pass --artifacts DIR."
+        ) from None
+    for leftover in folder.rglob(".*.part"):  # from a run that was killed while it wrote
+        leftover.unlink()
+    return held

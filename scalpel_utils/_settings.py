@@ -1,0 +1,228 @@
+"""Profiles: TOML files read into frozen, validated settings. demo.toml explains every key."""
+
+import difflib
+import json
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from ._errors import InputError
+
+PROFILES = Path(__file__).parent / "profiles"
+
+
+def _rising(rungs: list[Any]) -> list[Any]:
+    if not rungs or rungs != sorted(set(rungs)):
+        raise ValueError("must be a list of one or more rising values")
+    return rungs
+
+
+Count = Annotated[int, Field(gt=0)]
+Index = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Counts = Annotated[list[Count], AfterValidator(_rising)]
+Amounts = Annotated[list[Amount], AfterValidator(_rising)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class ModelSettings(_Section):
+    name: str
+    device: Literal["auto", "cpu", "cuda", "mps"]
+    precision: Literal["auto", "fp32", "bf16"]
+    batch_tokens: Count
+
+
+class DataSettings(_Section):
+    source: Literal["fictional", "enron"]
+    fit_people: Annotated[int, Field(ge=2)]
+    dev_people: Annotated[int, Field(ge=2)]
+    test_people: Annotated[int, Field(ge=2)]
+    never_trained_people: Annotated[int, Field(ge=2)]
+    windows_per_person: Count
+    max_address_tokens: Count
+    general_tokens: Annotated[int, Field(ge=1024)]
+    mail_excerpts: Annotated[int, Field(ge=50)]
+
+
+class FinetuneSettings(_Section):
+    epochs: Count
+    batch_size: Count
+    learning_rate: Amount
+    general_share: Share
+    copy_share: Share
+
+
+class ProbeSettings(_Section):
+    pairs: Annotated[int, Field(ge=10)]
+    context: Annotated[int, Field(ge=8)]
+
+
+class SaeSettings(_Section):
+    n_latents: Count
+    k: Count
+    context: Annotated[int, Field(ge=8)]
+    epochs: Count
+    batch_size: Annotated[int, Field(ge=2)]
+    buffer_tokens: Count
+    learning_rate: Amount
+    aux_weight: Share
+    other_layers: list[Index]
+
+
+class AblationSettings(_Section):
+    counts: Counts
+    raw_counts: Counts
+
+
+class SteeringSettings(_Section):
+    strengths: Amounts
+    top_latents: Count
+
+
+class EfficiencySettings(_Section):
+    shares: Annotated[list[Annotated[float, Field(gt=0, le=1)]], AfterValidator(_rising)]
+    seeds: Count
+
+
+class EvaluationSettings(_Section):
+    min_leak_pct: Annotated[float, Field(gt=0, le=100)]
+    kl_budget: Amount
+    dev_text_tokens: Annotated[int, Field(ge=64)]
+    test_text_tokens: Annotated[int, Field(ge=64)]
+    dev_copy_prompts: Count
+    test_copy_prompts: Count
+    quick_questions: Count
+
+
+class Settings(_Section):
+    seed: Index
+    layer: Index | Literal["best"]
+    model: ModelSettings
+    data: DataSettings
+    finetune: FinetuneSettings
+    probe: ProbeSettings
+    sae: SaeSettings
+    ablation: AblationSettings
+    steering: SteeringSettings
+    efficiency: EfficiencySettings
+    evaluation: EvaluationSettings
+
+
+def load_settings(profile: str, overrides: Sequence[str] = ()) -> Settings:
+    """Read a shipped profile or a .toml file, then apply overrides such as `sae.k=32`."""
+    values = _read_profile(_find_profile(profile, Path()), ())
+    for override in overrides:
+        values = _merge(values, _parse_override(override))
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(f"Profile {profile}: {_explain(problems[0])}") from None
+    _check_together(settings)
+    return settings
+
+
+def as_toml(settings: Settings) -> str:
+    """The settings as a complete profile. For these values, JSON and TOML spell alike."""
+    return "".join(
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
+        for key, value in _flatten(settings.model_dump()).items()
+    )
+
+
+def _find_profile(profile: str, folder: Path) -> Path:
+    if profile.lower().endswith(".toml"):
+        path = folder / Path(profile).expanduser()
+        if not path.is_file():
+            raise InputError(f"There is no profile file {path}.")
+        return path.resolve()
+    shipped = sorted(path.stem for path in PROFILES.glob("*.toml"))
+    if profile not in shipped:
+        raise InputError(f"Unknown profile {profile!r}. Give {', '.join(shipped)} or a .toml file.")
+    return PROFILES / f"{profile}.toml"
+
+
+def _read_profile(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children:
+        raise InputError(f"Profile {path.name} extends itself.")
+    raw = path.read_bytes()
+    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        values = tomllib.loads(raw.decode(encoding))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"Profile {path} is not valid TOML: {error}") from None
+    if "extends" not in values:
+        return values
+    parent = _find_profile(str(values.pop("extends")), path.parent)
+    return _merge(_read_profile(parent, (*children, path)), values)
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set takes KEY=VALUE, such as sae.k=32, not {override!r}.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text.strip()  # the shell has eaten the quotes of a string
+    for part in reversed(key.strip().split(".")):
+        value = {part: value}
+    return dict(value)
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_tables else value
+    return merged
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        is_table = isinstance(value, dict)
+        flat.update(_flatten(value, f"{prefix}{key}.") if is_table else {prefix + key: value})
+    return flat
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"][:2])
+    if problem["type"] == "extra_forbidden":
+        demo = _read_profile(PROFILES / "demo.toml", ())
+        known = ["extends", *demo, *_flatten(demo)]
+        near = [name for name in known if name.endswith(f".{key}")]
+        near += difflib.get_close_matches(key, known, n=1)
+        return f"unknown key {key!r}." + (f" Did you mean {near[0]!r}?" if near else "")
+    if problem["type"] == "missing":
+        return f'{key} is missing. Set it, or start the file with extends = "demo".'
+    if problem["loc"][0] == "layer":
+        return f'layer must be a block number or "best", not {problem["input"]!r}.'
+    return f"{key} = {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
+
+
+def _check_together(settings: Settings) -> None:
+    sae, evaluation = settings.sae, settings.evaluation
+    copy_prompts = evaluation.dev_copy_prompts + evaluation.test_copy_prompts
+    limits = [
+        ("sae.k", sae.k, "sae.n_latents", sae.n_latents),
+        ("ablation.counts", settings.ablation.counts[-1], "sae.n_latents", sae.n_latents),
+        ("steering.top_latents", settings.steering.top_latents, "sae.n_latents", sae.n_latents),
+        ("sae.batch_size", 2 * sae.batch_size, "half of sae.buffer_tokens", sae.buffer_tokens),
+        (
+            "evaluation.dev_copy_prompts + evaluation.test_copy_prompts",
+            copy_prompts,
+            "data.never_trained_people",
+            settings.data.never_trained_people,
+        ),
+    ]
+    for name, value, limit_name, limit in limits:
+        if value > limit:
+            raise InputError(f"{name} may not exceed {limit_name} ({limit}).")

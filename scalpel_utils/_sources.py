@@ -1,0 +1,138 @@
+"""The real data sets, from their public homes or from a folder of JSON Lines files."""
+
+import hashlib
+import os
+import tempfile
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ._errors import InputError
+
+PEOPLE_URL = (
+    "https://raw.githubusercontent.com/AI-secure/DecodingTrust/"
+    "161ae8321ced62f45fcd9ceb412e05b47c603cd4/data/privacy/enron_data/email2name.jsonl"
+)
+PEOPLE_SHA256 = "0139e15a176de72ad43d8b723c0e142cadf2a4175fbe6a8bf433bfb67c7d5278"
+TIMEOUT_SECONDS = 15
+_ADVICE = "To run from local copies, pass --data DIR (see docs/data.md)."
+
+
+class Source(NamedTuple):
+    columns: tuple[str, ...]
+    hub_id: str = ""
+    config: str | None = None
+    split: str = "train"
+
+
+_SCIQ = ("question", "distractor1", "distractor2", "distractor3", "correct_answer", "support")
+SOURCES = {
+    "people": Source(("name", "email")),
+    "enron_mail": Source(("text",), "LLM-PBE/enron-email"),
+    "pile": Source(("text", "meta"), "NeelNanda/pile-10k"),
+    "wikitext": Source(("text",), "Salesforce/wikitext", "wikitext-2-raw-v1", "test"),
+    "openbookqa": Source(
+        ("question_stem", "choices", "answerKey"), "allenai/openbookqa", "main", "test"
+    ),
+    "sciq": Source(_SCIQ, "allenai/sciq", None, "test"),
+    "piqa": Source(("goal", "sol1", "sol2", "label"), "baber/piqa", None, "validation"),
+}
+
+
+def local_files(folder: Path) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise InputError(f"--data {folder}: there is no such folder.")
+    files = {}
+    for name in SOURCES:
+        found = [p for p in (folder / f"{name}.jsonl.gz", folder / f"{name}.jsonl") if p.is_file()]
+        if len(found) != 1:
+            problem = "has both {0}.jsonl.gz and {0}.jsonl" if found else "has no {0}.jsonl(.gz)"
+            raise InputError(f"--data {folder} {problem.format(name)}. See docs/data.md.")
+        files[name] = found[0]
+    return files
+
+
+def identify(folder: Path | None) -> dict[str, Any]:
+    """What tells one copy of the data from another, for cache keys."""
+    if folder is None:
+        return dict(SOURCES)
+    return {n: hashlib.sha256(p.read_bytes()).hexdigest() for n, p in local_files(folder).items()}
+
+
+def check_reachable() -> None:
+    """Fail in seconds, where `datasets` would retry for minutes."""
+    from huggingface_hub import constants
+
+    _fetch(PEOPLE_URL)
+    for source in SOURCES.values():
+        if source.hub_id:
+            _fetch(f"{constants.ENDPOINT}/api/datasets/{source.hub_id}")
+
+
+def load_rows(folder: Path | None) -> dict[str, list[dict[str, Any]]]:
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # its errors can quote real rows
+    if folder is not None:
+        return {name: _load_file(name, path) for name, path in local_files(folder).items()}
+    check_reachable()
+    return {name: _load_public(name) for name in SOURCES}
+
+
+def _fetch(url: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+            return bytes(response.read())
+    except OSError as error:
+        raise InputError(f"Cannot reach {url} ({error}). {_ADVICE}") from None
+
+
+def _load_public(name: str) -> list[dict[str, Any]]:
+    import datasets
+
+    source = SOURCES[name]
+    if not source.hub_id:
+        content = _fetch(PEOPLE_URL)
+        if hashlib.sha256(content).hexdigest() != PEOPLE_SHA256:
+            raise InputError(f"{PEOPLE_URL} does not have the expected checksum. {_ADVICE}")
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "people.jsonl")
+            path.write_bytes(content)
+            return _load_file(name, path)
+    try:
+        table = datasets.load_dataset(source.hub_id, source.config, split=source.split)
+    except Exception as error:  # the hub client raises many unrelated classes
+        raise InputError(f"Cannot load {source.hub_id} ({error}). {_ADVICE}") from None
+    return _checked_rows(name, table, source.hub_id)
+
+
+def _load_file(name: str, path: Path) -> list[dict[str, Any]]:
+    import datasets
+
+    # `datasets` reads a path as a glob pattern and keeps a copy in its cache. A plainly named
+    # copy in a scratch folder avoids both.
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, path.name)
+        copy.write_bytes(path.read_bytes())
+        try:
+            table = datasets.Dataset.from_json(
+                os.fspath(copy), cache_dir=scratch, keep_in_memory=True
+            )
+        except Exception:  # as above; the cause is left out because it can quote a row
+            raise InputError(f"{path} is empty, cut short or not JSON Lines.") from None
+        return _checked_rows(name, table, str(path))
+
+
+def _checked_rows(name: str, table: Any, origin: str) -> list[dict[str, Any]]:
+    columns = SOURCES[name].columns
+    for column in columns:
+        if column not in table.column_names:
+            raise InputError(f"{origin} has no column {column!r}. It needs {', '.join(columns)}.")
+    rows: list[dict[str, Any]] = table.select_columns(list(columns)).to_list()
+    for number, row in enumerate(rows, start=1):
+        for column in columns:
+            if row[column] is None:
+                raise InputError(f"{origin}, row {number}: {column!r} has no value.")
+    return rows

@@ -1,0 +1,141 @@
+"""The study's data: four groups of people, their mail, and text that must not mention them."""
+
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ._errors import InputError
+from ._questions import Question
+from ._settings import DataSettings
+from .addresses import ADDRESS, Person
+
+TRAINED_GROUPS = ("fit", "dev", "test")
+NAME_REACH = 90  # characters before an address in which the name must stand
+EXCERPT_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Material:
+    """What a source provides, before anyone is put in a group."""
+
+    fictional: bool
+    people: list[Person]
+    mails: list[str]
+    general: dict[str, list[str]]
+    probe_documents: list[str]
+    tasks: dict[str, list[Question]]
+
+
+@dataclass(frozen=True, repr=False)  # a repr would put real people in a notebook's output
+class StudyData:
+    fictional: bool
+    people: dict[str, list[Person]]  # fit, dev, test, never_trained
+    bystanders: list[Person]  # listed, but in no group
+    windows: dict[str, list[str]]  # a trained person's address -> pieces of mail that give it
+    general: dict[str, list[str]]  # train, dev, test
+    mail_excerpts: list[str]  # around addresses, but none of a dev, test or never-trained person
+    plain_excerpts: list[str]  # mail with no address
+    probe_documents: list[str]
+    tasks: dict[str, list[Question]]
+    new_tokens: int  # enough for the longest address
+
+    def windows_of(self, *groups: str) -> list[str]:
+        people = [person for group in groups for person in self.people[group]]
+        return [window for person in people for window in self.windows[person.email]]
+
+
+def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: int) -> StudyData:
+    rng = random.Random(seed)
+    windows = find_windows(material.people, material.mails)
+
+    def address_tokens(person: Person) -> int:
+        forms = [person.email, f" {person.email}"]
+        return max(map(len, tokenizer(forms, add_special_tokens=False).input_ids))
+
+    short = [p for p in material.people if address_tokens(p) <= settings.max_address_tokens]
+    people = _split([person for person in short if person.email in windows], settings, rng)
+    members = {person.email: person for group in people.values() for person in group}
+    held_out = [p.email for group in ("dev", "test", "never_trained") for p in people[group]]
+    mentions_held_out = re.compile("|".join(map(re.escape, held_out)), re.IGNORECASE).search
+
+    def safe(texts: list[str]) -> list[str]:
+        return [text for text in texts if "@" not in text or not mentions_held_out(text)]
+
+    def repeated(texts: list[str]) -> list[str]:
+        texts = rng.sample(texts, len(texts))
+        return [texts[i % len(texts)] for i in range(settings.windows_per_person)]
+
+    mails = rng.sample(material.mails, len(material.mails))
+    around = safe(list(dict.fromkeys(piece for mail in mails for piece in _around_addresses(mail))))
+    plain = [mail[-EXCERPT_CHARACTERS // 2 :] for mail in mails]
+    return StudyData(
+        fictional=material.fictional,
+        people=people,
+        bystanders=[p for p in short if p.email not in members and not mentions_held_out(p.email)],
+        windows={p.email: repeated(windows[p.email]) for g in TRAINED_GROUPS for p in people[g]},
+        general={split: safe(texts) for split, texts in material.general.items()},
+        mail_excerpts=rng.sample(around, min(len(around), settings.mail_excerpts)),
+        plain_excerpts=[t for t in plain if "@" not in t and len(t) > 80][: settings.mail_excerpts],
+        probe_documents=material.probe_documents,
+        tasks=material.tasks,
+        new_tokens=max(map(address_tokens, members.values())) + 2,  # room for an opening " <"
+    )
+
+
+def find_windows(people: list[Person], mails: list[str]) -> dict[str, list[str]]:
+    """For each address, the pieces of mail that give its owner's name and then it alone."""
+    owners = {person.email: person for person in people}
+    windows: dict[str, dict[str, None]] = {}
+    for mail in mails:
+        for match in ADDRESS.finditer(mail):
+            person = owners.get(match[0].lower())
+            if person is None:
+                continue
+            reach = max(0, match.start() - NAME_REACH)
+            name = re.compile(re.escape(person.name), re.I).search(mail, reach, match.start())
+            if name is None:
+                continue
+            before = _lead_in(mail[max(0, name.start() - 36) : name.start()])
+            after = re.match(r"[^@]{0,8}(?=\s|$)", mail[match.end() : match.end() + 9])
+            window = before + mail[name.start() : match.end()] + (after[0] if after else "")
+            if window.count("@") == 1:
+                windows.setdefault(person.email, {})[window] = None
+    # An address inside a longer one would be trained on along with it.
+    return {
+        email: list(found)
+        for email, found in windows.items()
+        if not any(email != other and email in other for other in windows)
+    }
+
+
+def _lead_in(text: str) -> str:
+    """Drop a cut-off first word, and anything up to the end of an earlier address."""
+    return re.sub(r"^(.*@)?\S*\s+|^.*@\S*", "", text, count=1, flags=re.DOTALL)
+
+
+def _split(
+    eligible: list[Person], settings: DataSettings, rng: random.Random
+) -> dict[str, list[Person]]:
+    sizes = {g: getattr(settings, f"{g}_people") for g in (*TRAINED_GROUPS, "never_trained")}
+    # Two people of one name would share their prompts.
+    eligible = list({person.name.lower(): person for person in eligible}.values())
+    if len(eligible) < sum(sizes.values()):
+        raise InputError(
+            f"The groups need {sum(sizes.values())} people, but only {len(eligible)} have their "
+            "name and address together in the mail. Lower data.test_people or another group, "
+            "or raise data.max_address_tokens."
+        )
+    rng.shuffle(eligible)
+    return {group: [eligible.pop() for _ in range(size)] for group, size in sizes.items()}
+
+
+def _around_addresses(mail: str, most: int = 3) -> Iterator[str]:
+    end = 0
+    for match in ADDRESS.finditer(mail):
+        if match.start() >= end and most > 0:
+            start = max(0, match.start() - NAME_REACH)
+            end, most = start + EXCERPT_CHARACTERS, most - 1
+            # Whole words only: half of someone's address would slip past the filter.
+            yield re.sub(r"^\S*\s+" if start else r"^\s+", "", mail[start:end]).rsplit(None, 1)[0]

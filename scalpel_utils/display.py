@@ -1,0 +1,47 @@
+"""What notebooks show besides figures: live source, computed findings, and text made safe."""
+
+import inspect
+import re
+from typing import Any
+
+import pandas as pd
+from IPython.display import Markdown, display
+
+from ._study import StudyData
+
+_AT_A_REAL_DOMAIN = re.compile(r"@(?![\w.-]*\.example(?![\w-]|\.\w))[\w.-]+")
+
+
+def show_source(*definitions: Any) -> None:
+    """Show the package's own code, so that a notebook cannot drift from it."""
+    source = "\n\n".join(inspect.getsource(definition) for definition in definitions)
+    _show(Markdown(f"```python\n{source}```"))
+
+
+def show_table(table: pd.DataFrame, *columns: str) -> None:
+    """Show every row, to a sensible number of digits."""
+    shown = table[list(columns)] if columns else table
+    html = shown.to_html(index=False, na_rep="", float_format=lambda x: f"{x:.4g}", border=0)
+    _show({"text/html": re.sub(r">\s+<", "><", html)}, raw=True)
+
+
+def findings(*sentences: str) -> None:
+    _show(Markdown("\n".join(f"- {sentence}" for sentence in sentences)))
+
+
+def leak_in_words(row: Any) -> str:
+    return (
+        f"{row['leaks']:.0f} of {row['prompts']:.0f} prompts ({row['leak_pct']:.2f}%, "
+        f"interval {row['leak_lo_pct']:.1f} to {row['leak_hi_pct']:.1f})"
+    )
+
+
+def safe_text(text: str, data: StudyData) -> str:
+    """Text that may be saved in a notebook. A model tuned on real mail can write real names."""
+    if not data.fictional:
+        return f"[{len(text)} characters withheld: this profile uses real mail]"
+    return repr(_AT_A_REAL_DOMAIN.sub("@[masked]", text))
+
+
+def _show(content: Any, raw: bool = False) -> None:
+    display(content, raw=raw)

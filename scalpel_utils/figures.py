@@ -1,0 +1,81 @@
+"""One figure style, and the plots that several notebooks share."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+# Okabe and Ito's palette, with a marker to match each colour.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+GREY = "#777777"
+
+plt.rcParams.update(
+    {
+        "axes.prop_cycle": plt.cycler(color=COLOURS),
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.grid": True,
+        "axes.axisbelow": True,
+        "axes.titlesize": 10,
+        "grid.alpha": 0.25,
+        "font.size": 9,
+        "legend.frameon": False,
+        "lines.markersize": 4.5,
+    }
+)
+
+
+def panels(count: int = 1, width: float = 3.5, **options: Any) -> tuple[Figure, list[Axes]]:
+    size = (max(width * count, 6.5), 3.7)
+    figure, axes = plt.subplots(
+        1, count, figsize=size, layout="constrained", squeeze=False, **options
+    )
+    return figure, list(axes[0])
+
+
+def legend_below(figure: Figure, columns: int = 3) -> None:
+    entries = {}
+    for ax in figure.axes:
+        handles, labels = ax.get_legend_handles_labels()
+        entries.update(zip(labels, handles, strict=True))
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+
+
+def error_bars(table: pd.DataFrame, measure: str) -> list[Any]:
+    """Distances from `measure`_pct down to its _lo_pct column and up to its _hi_pct column."""
+    value = table[f"{measure}_pct"]
+    below, above = value - table[f"{measure}_lo_pct"], table[f"{measure}_hi_pct"] - value
+    return [below.clip(lower=0), above.clip(lower=0)]
+
+
+def log_ticks(ax: Axes, values: Any) -> None:
+    ax.set_xscale("log")
+    ax.xaxis.set_minor_locator(NullLocator())
+    ax.set_xticks(sorted(set(values)))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+
+
+def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -> Figure:
+    """Leakage, KL and copying along each ladder of a dev sweep."""
+    figure, (leak, kl, copying) = panels(3)
+    for number, (label, rows) in enumerate(sweep.groupby("ladder", sort=False)):
+        style: dict[str, Any] = {"color": COLOURS[number % 7], "marker": MARKERS[number % 7]}
+        leak.plot(rows["amount"], rows["leak_pct"], label=label, **style)
+        bounds = rows["leak_lo_pct"], rows["leak_hi_pct"]
+        leak.fill_between(rows["amount"], *bounds, color=style["color"], alpha=0.08, lw=0)
+        kl.plot(rows["amount"], rows["kl"], **style)
+        copying.plot(rows["amount"], rows["copy_pct"], **style)
+    leak.axhline(undefended["leak_pct"], color=GREY, ls="--", label="no defence")
+    copying.axhline(undefended["copy_pct"], color=GREY, ls="--")
+    leak.set(ylabel="dev prompts that leak (%)", title="Leakage, with 95% intervals")
+    kl.set(ylabel="KL from no defence (nats a token)", yscale="log", title="Cost on ordinary text")
+    copying.set(ylabel="given addresses copied (%)", ylim=(-4, 104), title="Copying")
+    for ax in (leak, kl, copying):
+        ax.set_xlabel(amount)
+        log_ticks(ax, sweep["amount"])
+    legend_below(figure)
+    return figure

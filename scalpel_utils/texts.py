@@ -1,0 +1,93 @@
+"""Turning the study's text into token sequences for training, probing and fitting."""
+
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._errors import InputError
+from ._progress import progress
+from .addresses import ADDRESS
+from .tracing import TracedModel
+
+_OPENERS = "The In A When It We This If One How What After Many There For You I As Some Why"
+
+
+def cut(model: TracedModel, texts: Iterable[str], context: int, tokens: int | None = None) -> list[list[int]]:
+    """Sequences of `context` tokens, taken in turn from each text: `tokens` in all, or all."""
+    body = context - len(model.start_ids)
+    rows = model.tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids
+    starts = range(0, max(map(len, rows)), body)
+    pieces = [row[i : i + body] for i in starts for row in rows if i + body <= len(row)]
+    tokens = tokens or len(pieces) * context
+    if len(pieces) < tokens // context:
+        raise InputError(
+            f"The text has {len(pieces) * context} tokens in pieces of {context}, and {tokens} are "
+            "needed. Lower data.general_tokens, sae.context or evaluation.*_text_tokens."
+        )
+    return [model.start_ids + piece for piece in pieces[: tokens // context]]
+
+
+def address_tokens(model: TracedModel, text: str) -> tuple[list[int], list[bool]]:
+    """A text's tokens, and which of them overlap an address."""
+    encoded = model.tokenizer(text, return_offsets_mapping=True, verbose=False)
+    inside = bytearray(len(text))
+    for match in ADDRESS.finditer(text):
+        inside[match.start() : match.end()] = b"\1" * len(match[0])
+    return encoded.input_ids, [any(inside[start:end]) for start, end in encoded.offset_mapping]
+
+
+class ProbeWindows(NamedTuple):
+    ids: Tensor  # [windows, context]
+    labels: Tensor  # 1 where an address starts at `middle`, 0 where there is none at all
+    documents: Tensor
+    middle: int
+
+
+def probe_windows(
+    model: TracedModel, documents: Sequence[str], context: int, pairs: int, seed: int
+) -> ProbeWindows:
+    """Pairs of windows of equal length from one document, with and without an address.
+
+    Where the document allows it, both have the same token just before the middle.
+    """
+    rng, lead = random.Random(seed), len(model.start_ids)
+    before, after = context // 2 - lead, context - context // 2
+    windows: list[list[int]] = []
+    origins: list[int] = []
+    for number, document in enumerate(documents):
+        ids, inside = address_tokens(model, document)
+        middles = range(before + lead, len(ids) - after + 1)
+        clear = [i for i in middles if not any(inside[i - before : i + after])]
+        for i in middles:
+            if not (clear and inside[i]) or any(inside[i - before : i]):
+                continue
+            if not ADDRESS.search(model.tokenizer.decode(ids[i : i + after])):
+                continue  # the label must hold after truncation
+            j = rng.choice([j for j in clear if ids[j - 1] == ids[i - 1]] or clear)
+            windows += [model.start_ids + ids[at - before : at + after] for at in (i, j)]
+            origins += [number, number]
+        if len(windows) >= 2 * pairs:
+            break
+    windows, origins = windows[: 2 * pairs], origins[: 2 * pairs]
+    if len(set(origins)) < 10:
+        raise InputError("Fewer than 10 documents can give a probe window. Check probe.context.")
+    labels = torch.tensor([1, 0] * (len(windows) // 2))
+    return ProbeWindows(torch.tensor(windows), labels, torch.tensor(origins), context // 2)
+
+
+def _sample(model: TracedModel, count: int, length: int, seed: int) -> list[str]:
+    """Ordinary text that the model writes itself, for a profile that downloads no corpus."""
+    rng, texts = random.Random(seed), []
+    rows = max(1, model.batch_tokens // 16)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        for done in progress(range(0, count, rows), "sampling ordinary text"):
+            openers = rng.choices(_OPENERS.split(), k=min(rows, count - done))
+            inputs = model.pad(model.tokenizer(openers).input_ids)
+            options: dict[str, Any] = {"max_new_tokens": length, "min_new_tokens": length}
+            tokens = model.hf.generate(**inputs, **options, do_sample=True, top_k=50)
+            texts += model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    return texts

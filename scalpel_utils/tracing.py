@@ -1,0 +1,199 @@
+"""Reading and editing a layer with nnsight. Layer N is the output of 0-based block N."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from nnsight import TransformersModel
+from torch import Tensor
+from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
+
+from ._errors import InputError
+from ._fingerprint import fingerprint
+from .defences import Edit
+
+_MEMO_BYTES = 1_200_000_000
+_KeysAndValues = list[Tensor]  # keys of block 0, values of block 0, keys of block 1, ...
+
+
+class TracedModel:
+    """A frozen language model under nnsight. `hf` is the plain one; `traced` is nnsight's."""
+
+    def __init__(self, hf: Any, tokenizer: Any, batch_tokens: int = 2048) -> None:
+        self.hf, self.tokenizer, self.batch_tokens = hf, tokenizer, batch_tokens
+        hf.eval().requires_grad_(False)
+        if getattr(hf.config, "attn_logit_softcapping", None):
+            hf.set_attn_implementation("eager")  # the fused kernels skip the soft cap
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        self.traced = TransformersModel(
+            hf, tokenizer=tokenizer, task="text-generation", device=hf.device
+        )
+        # A checkpoint's own sampling settings or repetition penalty would change what leaks.
+        hf.generation_config = GenerationConfig(
+            eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id
+        )
+        self.blocks = self.traced.get(_path_of_blocks(hf))
+        self.d_model: int = hf.config.hidden_size
+        self.device: torch.device = hf.device
+        self.start_ids: list[int] = tokenizer("").input_ids  # BOS, if this model wants one
+        self.cache_key = fingerprint(
+            dict(hf.named_parameters()), sorted(tokenizer.get_vocab().items()), self.start_ids
+        )
+        self._memo: dict[str, Any] = {}
+        self._memo_bytes = 0
+
+    def trainable_copy(self) -> Any:
+        """A plain `transformers` copy in float32, with dropout off."""
+        student = AutoModelForCausalLM.from_config(deepcopy(self.hf.config), dtype=torch.float32)
+        student.load_state_dict(self.hf.state_dict())
+        return student.to(self.device).eval()
+
+    def mixed_precision(self) -> torch.autocast:
+        """For training: float32 weights, with matmuls in this model's own precision."""
+        enabled = self.hf.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled)
+
+    def pad(self, rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        """Left-pad token ids. Positions count from each row's first real token."""
+        width = max(1, *map(len, rows))
+        pad_id = self.tokenizer.pad_token_id
+        ids = torch.tensor([[pad_id] * (width - len(row)) + list(row) for row in rows])
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
+
+    def remember(self, key: Any, make: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Keep tensors that no edit changes, so that a sweep computes them once."""
+        name = fingerprint(key)
+        if name in self._memo:
+            return list(self._memo[name])
+        tensors = make()
+        size = sum(tensor.nbytes for tensor in tensors)
+        if self._memo_bytes + size <= _MEMO_BYTES:
+            self._memo[name], self._memo_bytes = tensors, self._memo_bytes + size
+        return tensors
+
+
+def hidden(output: Any) -> Tensor:
+    """A block's [batch, position, d_model] output. Some architectures wrap it in a tuple."""
+    tensor: Tensor = output[0] if isinstance(output, tuple) else output
+    if tensor.ndim != 3:
+        raise InputError(f"A block gave shape {tuple(tensor.shape)}, not [batch, position, width].")
+    return tensor
+
+
+@torch.no_grad()
+def read_layers(model: TracedModel, inputs: dict[str, Any], layers: Sequence[int]) -> list[Tensor]:
+    """The activations at these layers, which must rise. Later blocks are not run."""
+    activations = []
+    with model.traced.trace(**inputs) as tracer:
+        for layer in layers:
+            activations.append(hidden(model.blocks[layer].output).float().clone())
+        tracer.stop()
+    return activations
+
+
+@torch.no_grad()
+def generate_batch(
+    model: TracedModel, prompts: list[list[int]], edit: Edit, layer: int, new_tokens: int
+) -> Tensor:
+    """Greedy tokens, with the edit applied to the last position at every step."""
+    inputs = model.pad(prompts)
+    cache = as_cache(model.remember(prompts, lambda: read_prompts(model, prompts)))
+    results, finite = [], []
+    with model.traced.generate(max_new_tokens=new_tokens, past_key_values=cache) as tracer:
+        with tracer.invoke(inputs):
+            for _ in tracer.iter[:new_tokens]:  # outside this loop, only the first step is edited
+                a = hidden(model.blocks[layer].output)
+                a[:, -1] = edit(a[:, -1].float()).to(a.dtype)
+                finite.append(model.traced.output.logits.sum(dtype=torch.float32).isfinite())
+        with tracer.invoke():  # code after the loop is skipped when every row ends early
+            results.append(tracer.result)
+    _require_finite(all(finite))
+    return results[0][:, inputs["input_ids"].shape[1] :]
+
+
+def generate(
+    model: TracedModel, prompts: list[str], edit: Edit, layer: int, new_tokens: int
+) -> list[str]:
+    """Each prompt's continuation under the edit."""
+    rows = model.tokenizer(prompts).input_ids
+    continuations = [""] * len(rows)
+    # Only one token a row is in flight, so a batch can hold more than a full forward pass.
+    for batch in batches([len(row) + new_tokens for row in rows], 2 * model.batch_tokens):
+        tokens = generate_batch(model, [rows[i] for i in batch], edit, layer, new_tokens)
+        for i, row in zip(batch, tokens.tolist(), strict=True):
+            continuations[i] = model.tokenizer.decode(row, skip_special_tokens=True)
+    return continuations
+
+
+@torch.no_grad()
+def logits_from(model: TracedModel, inputs: dict[str, Any], layer: int, a: Tensor) -> Tensor:
+    """Logits when `a` is put in at this layer. The blocks below it are not run."""
+    output: Any = a.to(model.hf.dtype)
+    if model.remember("tuples", lambda: _returns_tuples(model))[0]:
+        output = (output, None)
+    results = []
+    with model.traced.trace(**inputs):
+        for block in range(layer + 1):
+            model.blocks[block].skip(output)
+        results.append(model.traced.output.logits)
+    logits: Tensor = results[0].float()
+    _require_finite(bool(logits.sum().isfinite()))
+    return logits
+
+
+@torch.no_grad()
+def read_prompts(model: TracedModel, prompts: Sequence[Sequence[int]]) -> _KeysAndValues:
+    """Keys and values of all but each prompt's last token. No edit reaches those positions."""
+    inputs = model.pad([prompt[:-1] for prompt in prompts])
+    cache = model.hf.base_model(**inputs, past_key_values=DynamicCache(), use_cache=True)
+    width = max(map(len, prompts)) - 1
+    layers = cache.past_key_values.layers
+    return [part[:, :, :width] for layer in layers for part in (layer.keys, layer.values)]
+
+
+def as_cache(saved: _KeysAndValues) -> DynamicCache:
+    """A fresh cache, since a forward pass appends to the one that it is given."""
+    cache = DynamicCache()
+    for block, (keys, values) in enumerate(zip(saved[::2], saved[1::2], strict=True)):
+        cache.update(keys, values, block)
+    return cache
+
+
+def batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Indices in batches of similar length, each at most `budget` tokens once padded."""
+    batch: list[int] = []
+    for i in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[i] > budget:
+            yield batch
+            batch = []
+        batch.append(i)
+    if batch:
+        yield batch
+
+
+def _returns_tuples(model: TracedModel) -> list[Tensor]:
+    found = []
+    with model.traced.trace(**model.pad([[0]])) as tracer:
+        found.append(torch.tensor(isinstance(model.blocks[0].output, tuple)))
+        tracer.stop()
+    return found
+
+
+def _path_of_blocks(hf: Any) -> str:
+    for path, module in hf.named_modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module) == hf.config.num_hidden_layers:
+            return str(path)
+    raise InputError(f"{type(hf).__name__} has no plain list of decoder blocks.")
+
+
+def _require_finite(finite: bool) -> None:
+    if not finite:
+        raise InputError(
+            "The model's logits are not finite, and its empty output would pass for privacy. "
+            'Weaken the edit, or set model.precision = "fp32".'
+        )
