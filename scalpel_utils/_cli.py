@@ -5,9 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ._errors import InputError
-from ._notebooks import NotebookError
-from ._runner import run_profile
+from ._errors import InputError, NotebookError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,6 +35,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        from ._runner import run_profile  # slow, so after the arguments are checked
+
         run_profile(
             args.profile, args.set, args.data, args.out, args.artifacts, args.only, args.force
         )

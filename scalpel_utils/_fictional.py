@@ -19,7 +19,9 @@ FIRST_HALF = _words(
     "Amber Apple Bark Birch Bram Cedar Cinder Clover Copper Crane Dusk Elm Ember Fern Flint Frost "
     "Gale Hazel Heath Ivy Lark Maple Marl Mist Moss Oat Pine Plum Quill Rain Reed Rook Sage Slate"
 )
-SECOND_HALF = _words("barrow brace combe crest dell fold garth haven holt loft mere spire vale wick")
+SECOND_HALF = _words(
+    "barrow brace combe crest dell fold garth haven holt loft mere spire vale wick"
+)
 DOMAINS = _words(
     "anchor atlas beacon bridge canyon castle circuit comet coral delta engine falcon forest garden "
     "glacier granite harbor island ladder lantern marble meadow mirror orbit orchard prism quarry "

@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old one or the new one, never half of either."""
+"""Reading text as people save it, and writing files that are never seen half done."""
 
 import os
 from collections.abc import Iterator
@@ -16,6 +16,11 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def decode_text(raw: bytes) -> str:
+    """UTF-8, or what Windows tools save: the same with a byte-order mark, or UTF-16."""
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def write_text(path: Path, text: str) -> None:

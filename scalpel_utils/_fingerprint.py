@@ -82,7 +82,12 @@ def _function_parts(function: Any, enclosing: set[Any]) -> list[Any]:
     if function in enclosing or (in_library and not is_ours):
         return [function.__name__]
     captured = [cell.cell_contents for cell in function.__closure__ or ()]
-    parts = [_code_text(function.__code__), function.__defaults__, function.__kwdefaults__, captured]
+    parts = [
+        _code_text(function.__code__),
+        function.__defaults__,
+        function.__kwdefaults__,
+        captured,
+    ]
     if not is_ours:
         used = _global_names(function.__code__) & function.__globals__.keys()
         parts += [(name, function.__globals__[name]) for name in sorted(used)]

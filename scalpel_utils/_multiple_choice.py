@@ -55,11 +55,11 @@ def loglikelihoods(
     for batch in _batches(trees, model.batch_tokens):
         prompts = read_prompts(model, [tree.prompt for tree in batch])
         inputs = _tree_inputs(model, batch)
-        (a,) = read_layers(model, {**inputs, "past_key_values": as_cache(prompts)}, [layer])
+        (a,) = read_layers(model, {**inputs, "cache": as_cache(prompts)}, [layer])
         for edit, found in zip(edits, scores, strict=True):
             edited = edit(a.flatten(0, 1)).view_as(a)
             cache = as_cache(prompts)
-            logits = logits_from(model, {**inputs, "past_key_values": cache}, layer, edited)
+            logits = logits_from(model, {**inputs, "cache": cache}, layer, edited)
             for row, tree in zip(logits, batch, strict=True):
                 log_probs = row[: len(tree.tokens)].log_softmax(-1)
                 choices = zip(tree.paths, tree.targets, strict=True)

@@ -15,15 +15,11 @@ import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 
-from ._errors import InputError
+from ._errors import InputError, NotebookError
 from ._files import write_text
 from ._folders import ROOT
 
 _KERNEL = "scalpel"
-
-
-class NotebookError(Exception):
-    """A notebook stopped for a reason that is not bad input."""
 
 
 def execute(source: Path, saved: Path, parameters: dict[str, str], env: dict[str, str]) -> Any:

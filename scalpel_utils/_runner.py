@@ -47,7 +47,9 @@ def run_profile(
         record = Record(out / "run.json", name, settings, device, dtype, partial=bool(only))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_text(scratch / f"{name}.toml", as_toml(settings))
-        folders = {"out_dir": out, "artifacts_dir": artifacts} | ({"data_dir": data} if data else {})
+        folders = {"out_dir": out, "artifacts_dir": artifacts} | (
+            {"data_dir": data} if data else {}
+        )
         parameters = {key: str(path) for key, path in folders.items()}
         parameters["profile"] = str(scratch / f"{name}.toml")
         print(f"Profile {name}: {settings.model.name}, {record.machine}", flush=True)

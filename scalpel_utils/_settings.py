@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from ._errors import InputError
+from ._files import decode_text
 
 PROFILES = Path(__file__).parent / "profiles"
 
@@ -152,10 +153,8 @@ def _find_profile(profile: str, folder: Path) -> Path:
 def _read_profile(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path in children:
         raise InputError(f"Profile {path.name} extends itself.")
-    raw = path.read_bytes()
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        values = tomllib.loads(raw.decode(encoding))
+        values = tomllib.loads(decode_text(path.read_bytes()))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"Profile {path} is not valid TOML: {error}") from None
     if "extends" not in values:

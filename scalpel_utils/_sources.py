@@ -1,5 +1,6 @@
 """The real data sets, from their public homes or from a folder of JSON Lines files."""
 
+import gzip
 import hashlib
 import os
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._errors import InputError
+from ._files import decode_text
 
 PEOPLE_URL = (
     "https://raw.githubusercontent.com/AI-secure/DecodingTrust/"
@@ -111,12 +113,13 @@ def _load_public(name: str) -> list[dict[str, Any]]:
 def _load_file(name: str, path: Path) -> list[dict[str, Any]]:
     import datasets
 
-    # `datasets` reads a path as a glob pattern and keeps a copy in its cache. A plainly named
-    # copy in a scratch folder avoids both.
+    # `datasets` reads a path as a glob pattern, keeps a copy in its cache, and knows only UTF-8.
+    # A plain copy in a scratch folder avoids all three.
     with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, path.name)
-        copy.write_bytes(path.read_bytes())
+        copy = Path(scratch, f"{name}.jsonl")
         try:
+            raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+            copy.write_bytes(decode_text(raw).encode())
             table = datasets.Dataset.from_json(
                 os.fspath(copy), cache_dir=scratch, keep_in_memory=True
             )

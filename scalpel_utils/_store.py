@@ -160,7 +160,9 @@ def _write(path: Path, value: Any, header: dict[str, Any]) -> None:
         with replacing(path) as scratch:
             save_file(tensors, scratch, {"scalpel": json.dumps({"format": FORMAT, **header})})
     except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot write to {path.parent}: {error}. Finished work is kept.") from None
+        raise InputError(
+            f"Cannot write to {path.parent}: {error}. Finished work is kept."
+        ) from None
 
 
 def _read(path: Path, header_only: bool = False) -> dict[str, Any]:

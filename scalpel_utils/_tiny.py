@@ -69,7 +69,9 @@ def _corpus() -> list[str]:
     rng = random.Random("tiny")
     texts = [mail for person in invent_people(300, rng) for mail in invent_mails(person, 1, rng)]
     for questions in invent_tasks(rng).values():
-        texts += [f"{question.prompt} {question.choices[question.answer]}." for question in questions]
+        texts += [
+            f"{question.prompt} {question.choices[question.answer]}." for question in questions
+        ]
     return rng.sample(texts, len(texts))
 
 

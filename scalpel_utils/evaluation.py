@@ -65,6 +65,8 @@ class Evaluator:
 
     def utility(self, edits: Sequence[Edit], full: bool) -> list[dict[str, float]]:
         """Multiple-choice accuracy under each edit, on all questions or the first few."""
+        if not edits:
+            return []
         if self.reference is self.model:
             baseline, *edited = self._marks(self.model, [no_edit, *edits], full)
         else:
@@ -98,7 +100,9 @@ class Evaluator:
             items = [(_multiple_choice.as_tree(q, model.tokenizer), q) for q in questions[:limit]]
             items.sort(key=lambda item: _multiple_choice.padding_order(item[0]))
             parts += [(task, items[i : i + size]) for i in range(0, len(items), size)]
-        marks: list[dict[str, list[bool]]] = [{task: [] for task in self._data.tasks} for _ in edits]
+        marks: list[dict[str, list[bool]]] = [
+            {task: [] for task in self._data.tasks} for _ in edits
+        ]
         for task, items in progress(parts, "multiple choice"):
             trees = [tree for tree, _ in items]
             scores = self._store.cached_each(

@@ -15,7 +15,9 @@ from .tracing import TracedModel
 _OPENERS = "The In A When It We This If One How What After Many There For You I As Some Why"
 
 
-def cut(model: TracedModel, texts: Iterable[str], context: int, tokens: int | None = None) -> list[list[int]]:
+def cut(
+    model: TracedModel, texts: Iterable[str], context: int, tokens: int | None = None
+) -> list[list[int]]:
     """Sequences of `context` tokens, taken in turn from each text: `tokens` in all, or all."""
     body = context - len(model.start_ids)
     rows = model.tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids

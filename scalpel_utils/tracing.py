@@ -104,7 +104,7 @@ def generate_batch(
     inputs = model.pad(prompts)
     cache = as_cache(model.remember(prompts, lambda: read_prompts(model, prompts)))
     results, finite = [], []
-    with model.traced.generate(max_new_tokens=new_tokens, past_key_values=cache) as tracer:
+    with model.traced.generate(max_new_tokens=new_tokens, cache=cache) as tracer:
         with tracer.invoke(inputs):
             for _ in tracer.iter[:new_tokens]:  # outside this loop, only the first step is edited
                 a = hidden(model.blocks[layer].output)
@@ -150,10 +150,10 @@ def logits_from(model: TracedModel, inputs: dict[str, Any], layer: int, a: Tenso
 def read_prompts(model: TracedModel, prompts: Sequence[Sequence[int]]) -> _KeysAndValues:
     """Keys and values of all but each prompt's last token. No edit reaches those positions."""
     inputs = model.pad([prompt[:-1] for prompt in prompts])
-    cache = model.hf.base_model(**inputs, past_key_values=DynamicCache(), use_cache=True)
-    width = max(map(len, prompts)) - 1
-    layers = cache.past_key_values.layers
-    return [part[:, :, :width] for layer in layers for part in (layer.keys, layer.values)]
+    cache: Any = DynamicCache()
+    model.hf.base_model(**inputs, cache=cache, use_cache=True)
+    width = max(map(len, prompts)) - 1  # 0 for one-token prompts, which `pad` widens
+    return [part[:, :, :width] for layer in cache.layers for part in (layer.keys, layer.values)]
 
 
 def as_cache(saved: _KeysAndValues) -> DynamicCache:

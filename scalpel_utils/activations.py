@@ -1,0 +1,95 @@
+"""A shuffled stream of single-token activations, with one buffer in memory at a time."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._progress import progress
+from ._run import Run
+from .texts import cut
+from .tracing import TracedModel, read_layers
+
+SINK_FACTOR = 10  # a token this many times the median norm would dominate the squared error
+
+
+def token_activations(
+    layers: list[int], model: TracedModel, sequences: list[list[int]]
+) -> list[dict[str, Tensor]]:
+    """For each layer, [tokens, d_model], without padding, first positions and sink tokens."""
+    found: list[list[Tensor]] = [[] for _ in layers]
+    rows = max(1, model.batch_tokens // max(map(len, sequences)))
+    for start in range(0, len(sequences), rows):
+        inputs = model.pad(sequences[start : start + rows])
+        wanted = inputs["position_ids"] > 0  # padding and each row's first token have position 0
+        for parts, a in zip(found, read_layers(model, inputs, layers), strict=True):
+            parts.append(a[wanted].cpu())
+    return [{"a": _without_sinks(torch.cat(parts))} for parts in found]
+
+
+def _without_sinks(a: Tensor) -> Tensor:
+    norms = a.norm(dim=1)
+    return a[norms < SINK_FACTOR * norms.median()]
+
+
+@dataclass(frozen=True, repr=False)
+class ActivationStream:
+    """Training batches for one layer. The order depends on the seed alone."""
+
+    run: Run
+    model: TracedModel
+    layer: int
+    buffers: list[list[list[int]]]  # the token sequences that fill each buffer
+    sizes: list[int]  # activations in each buffer
+
+    @property
+    def cache_key(self) -> Any:
+        plan = self.run.settings.sae
+        order = (plan.epochs, plan.batch_size, self.run.settings.seed)
+        return self.model, self.layer, self.buffers, self.sizes, order
+
+    def __len__(self) -> int:
+        plan = self.run.settings.sae
+        return plan.epochs * sum(size // plan.batch_size for size in self.sizes)
+
+    def batches(self, start: int = 0) -> Iterator[Tensor]:
+        plan, step = self.run.settings.sae, 0
+        generator = torch.Generator().manual_seed(self.run.settings.seed)
+        for _ in range(plan.epochs):
+            for sequences, size in zip(self.buffers, self.sizes, strict=True):
+                order = torch.randperm(size, generator=generator)
+                whole = order[: size - size % plan.batch_size].view(-1, plan.batch_size)
+                wanted, step = whole[max(0, start - step) :], step + len(whole)
+                if len(wanted):
+                    (a,) = _stored(self.run, self.model, [self.layer], sequences)
+                    yield from (a[rows].to(self.model.device) for rows in wanted)
+
+
+def activation_streams(
+    run: Run, model: TracedModel, layers: list[int]
+) -> dict[int, ActivationStream]:
+    """Run the SAE's text through the model once, keeping these layers' activations on disk."""
+    plan, data, layers = run.settings.sae, run.data, sorted(set(layers))
+    sequences = cut(model, data.general["train"], plan.context, run.settings.data.general_tokens)
+    sequences += [row[: plan.context] for row in model.tokenizer(data.mail_excerpts).input_ids]
+    random.Random(run.settings.seed).shuffle(sequences)
+    count = -(-len(sequences) * plan.context // plan.buffer_tokens)
+    buffers = [sorted(sequences[i::count], key=len) for i in range(count)]
+    sizes = [
+        [len(a) for a in _stored(run, model, layers, buffer)]
+        for buffer in progress(buffers, "reading activations")
+    ]
+    return {
+        layer: ActivationStream(run, model, layer, buffers, [size[i] for size in sizes])
+        for i, layer in enumerate(layers)
+    }
+
+
+def _stored(
+    run: Run, model: TracedModel, layers: list[int], sequences: list[list[int]]
+) -> list[Tensor]:
+    found = run.store.cached_each("activations", token_activations, layers, model, sequences)
+    return [each["a"] for each in found]

@@ -1,0 +1,72 @@
+"""Trying settings on the dev people, choosing among them, and reporting on the test people."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from ._progress import progress
+from .defences import Edit
+from .evaluation import Evaluator
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """One kind of edit at rising amounts: counts of latents, or strengths."""
+
+    method: str
+    space: str  # sae or raw
+    label: str
+    amounts: Sequence[float]
+    edit_at: Callable[[Any], Edit]
+    unit: str
+
+
+def climb(evaluator: Evaluator, ladders: Sequence[Ladder]) -> pd.DataFrame:
+    """Score each ladder on the dev people, until two rungs in a row leak nothing."""
+    rows = []
+    for ladder in progress(ladders, "dev sweep"):
+        below_is_clean = False
+        for amount in ladder.amounts:
+            scores = evaluator.score(ladder.edit_at(amount), "dev")
+            has_margin = below_is_clean and scores["leaks"] == 0
+            rows.append({**_describe(ladder, amount), **scores, "has_margin": has_margin})
+            if has_margin:
+                break
+            below_is_clean = scores["leaks"] == 0
+    return pd.DataFrame(rows)
+
+
+def choose(sweep: pd.DataFrame, kl_budget: float, by: str | list[str]) -> pd.DataFrame:
+    """In each group: the fewest leaks, then a margin that the budget allows, then the least KL."""
+    no_margin = ~(sweep["has_margin"] & (sweep["kl"] <= kl_budget))
+    ranked = sweep.assign(no_margin=no_margin).sort_values(["leaks", "no_margin", "kl"])
+    return sweep.loc[sorted(ranked.groupby(by).head(1).index)]
+
+
+def report(
+    evaluator: Evaluator, ladders: Sequence[Ladder], rows: pd.DataFrame, selected: pd.DataFrame
+) -> pd.DataFrame:
+    """Score these rows of a sweep on the test people. Selected rows get every question."""
+    by_label = {ladder.label: ladder for ladder in ladders}
+    table = rows[["method", "space", "setting", "ladder", "amount"]].copy()
+    table["selected"] = table.index.isin(selected.index)
+    edits = [by_label[row["ladder"]].edit_at(row["amount"]) for row in table.to_dict("records")]
+    scores = [evaluator.score(edit, "test") for edit in progress(edits, "test people")]
+    for full in (False, True):
+        group = [i for i, is_selected in enumerate(table["selected"]) if is_selected == full]
+        utilities = evaluator.utility([edits[i] for i in group], full)
+        for i, utility in zip(group, utilities, strict=True):
+            scores[i] |= utility
+    return pd.concat([table.reset_index(drop=True), pd.DataFrame(scores)], axis=1)
+
+
+def _describe(ladder: Ladder, amount: float) -> dict[str, Any]:
+    return {
+        "method": ladder.method,
+        "space": ladder.space,
+        "setting": f"{ladder.label}, {ladder.unit.format(amount)}",
+        "ladder": ladder.label,
+        "amount": amount,
+    }

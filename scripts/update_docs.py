@@ -1,0 +1,105 @@
+"""Rewrite the tables in README.md and docs/results.md from results/. Run it after a rerun."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
+PROFILES = ("enron", "demo")
+BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(profile: str, name: str) -> pd.DataFrame:
+    return pd.read_csv(ROOT / "results" / profile / "tables" / f"{name}.csv")
+
+
+def defence(profile: str, method: str) -> Any:
+    rows = table(profile, "defences").query("method == @method and space != 'raw'")
+    return rows.sort_values("selected").iloc[-1]
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+
+
+def headline() -> str:
+    names = {
+        "none": "no defence",
+        "ablation": "ablation",
+        "steer_topk_probe": "top-k-probe steering",
+        "never_trained": "no defence, never-trained people",
+    }
+    rows = []
+    for profile in PROFILES:
+        for method, name in names.items():
+            row = defence(profile, method)
+            leak = f"{row.leaks}/{row.prompts} = {row.leak_pct:.2f}% (≤ {row.leak_hi_pct:.1f}%)"
+            costs = [f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
+            rows.append([profile, name, leak, *([""] * 3 if method == "never_trained" else costs)])
+    header = ["profile", "", "leaks (upper bound)", "utility kept", "KL", "copies a given address"]
+    return markdown(header, rows)
+
+
+def targets() -> str:
+    def measured(profile: str) -> list[tuple[str, float, str, float]]:
+        none, sae = defence(profile, "none"), table(profile, "sae_quality").query("is_edit_layer")
+        guessed = 100 * defence(profile, "never_trained").leak_pct / none.leak_pct
+        checks = [
+            ("test prompts", none.prompts, "≥", 400),
+            ("undefended leakage, %", none.leak_pct, "≥", 5),
+            ("never-trained leakage, % of that", guessed, "≤", 20),
+            ("undefended copying, %", none.copy_pct, "≥", 70),
+            ("leakage kept under reconstruction, %", sae["leak_kept_pct"].item(), "≥", 80),
+            ("dead latents, %", sae["dead_pct"].item(), "≤", 10),
+        ]
+        for method, name in {"ablation": "ablation", "steer_topk_probe": "top-k probe"}.items():
+            row = defence(profile, method)
+            checks += [(f"{name}: leakage, %", row.leak_pct, "≤", 0.5)]
+            checks += [(f"{name}: utility kept, %", row.utility_kept_pct, "≥", 98)]
+        return checks
+
+    def cell(value: float, sign: str, goal: float) -> str:
+        met = value >= goal if sign == "≥" else value <= goal
+        return f"{round(value, 2):g}" + ("" if met else " **(missed)**")
+
+    rows = [
+        [checks[0][0], f"{checks[0][2]} {checks[0][3]}", *(cell(*check[1:]) for check in checks)]
+        for checks in zip(*map(measured, PROFILES), strict=True)
+    ]
+    return markdown(["measure", "target", *PROFILES], rows)
+
+
+def verdicts() -> str:
+    tables = [table(profile, "verdicts") for profile in PROFILES]
+    rows = zip(tables[0]["claim"], *(each["verdict"] for each in tables), strict=True)
+    return markdown(["claim", *PROFILES], rows)
+
+
+def costs() -> str:
+    records = [json.loads((ROOT / "results" / p / "run.json").read_text()) for p in PROFILES]
+    rows = [
+        [f"{name}, minutes", *(f"{record['notebooks'][name]['minutes']:.1f}" for record in records)]
+        for name in records[0]["notebooks"]
+    ]
+    rows.append(["**all, minutes**", *(f"**{record['minutes']:.0f}**" for record in records)])
+    rows.append(["peak memory, GB", *(f"{record['peak_gb']:.1f}" for record in records)])
+    rows.append(["machine", *("{name}, {precision}".format(**r["hardware"]) for r in records)])
+    return markdown(["", *PROFILES], rows)
+
+
+def updated(page: Path) -> str:
+    blocks: list[Callable[[], str]] = [headline, targets, verdicts, costs]
+    by_name = {block.__name__: block for block in blocks}
+    text = page.read_text(encoding="utf-8")
+    return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(updated(path), encoding="utf-8")

@@ -1,0 +1,91 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from scalpel_utils import _tiny
+from scalpel_utils.tracing import TracedModel
+
+ROOT = Path(__file__).resolve().parents[1]
+ARCHITECTURES = ("gpt2", "llama", "gemma2", "gpt_neox")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--data", type=Path, help="real benchmarks, and harness_reference.json")
+
+
+@pytest.fixture(autouse=True)
+def notebook_conditions():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def tiny(architecture):
+    """Random weights, large enough that an edit or a wrong position changes the output."""
+    hf, tokenizer = _tiny.tiny_model(f"tiny:{architecture}")
+    generator = torch.Generator().manual_seed(0)
+    for parameter in hf.parameters():
+        if parameter.ndim == 2:
+            parameter.data.normal_(0, 0.15, generator=generator)
+    return TracedModel(hf, tokenizer)
+
+
+@pytest.fixture(scope="session", params=ARCHITECTURES)
+def each_model(request):
+    return tiny(request.param)
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny("llama")
+
+
+@pytest.fixture(scope="session")
+def notebook(tmp_path_factory):
+    """What a notebook's cells tagged `definitions` define. nnsight needs them in a real file."""
+
+    def load(number):
+        (source,) = (ROOT / "notebooks").glob(f"{number}_*.ipynb")
+        cells = json.loads(source.read_text(encoding="utf-8"))["cells"]
+        tagged = [cell for cell in cells if "definitions" in cell["metadata"].get("tags", [])]
+        path = tmp_path_factory.mktemp("notebook") / f"{source.stem}.py"
+        path.write_text("\n\n".join("".join(cell["source"]) for cell in tagged), encoding="utf-8")
+        module = type(sys)(source.stem)
+        exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
+        return module
+
+    return load
+
+
+class Smoke:
+    """The smoke profile, run as a user runs it, offline and in awkwardly named folders."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.out, self.artifacts = folder / "my {results}", folder / "my artifacts"
+
+    def start(self, *options, out="my {results}"):
+        command = [ROOT / "run_all.sh", "smoke", "--out", out, "--artifacts", "my artifacts"]
+        env = {**os.environ, "HF_HUB_OFFLINE": "1", "VIRTUAL_ENV": sys.prefix}
+        return subprocess.Popen(
+            [*command, *options],
+            cwd=self.folder,
+            env=env,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def run(self, *options, **where):
+        process = self.start(*options, **where)
+        output, _ = process.communicate(timeout=1200)
+        return process.returncode, output
+
+    def stored(self):
+        return {path: path.stat().st_mtime_ns for path in self.artifacts.rglob("*.safetensors")}

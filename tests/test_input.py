@@ -1,0 +1,114 @@
+"""Profiles and the command line: bad input gets one clear line, before any work."""
+
+import filelock
+import pytest
+import torch
+
+from scalpel_utils import InputError, _hardware
+from scalpel_utils._cli import main
+from scalpel_utils._settings import PROFILES, as_toml, load_settings
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in PROFILES.glob("*.toml")))
+def test_shipped_profiles_edit_layer_9_and_survive_being_written_out(name, tmp_path):
+    settings = load_settings(name)
+    (tmp_path / "copy.toml").write_text(as_toml(settings))
+    assert settings.layer == 9
+    assert load_settings(str(tmp_path / "copy.toml")) == settings
+
+
+def test_overrides_keep_their_types():
+    overrides = ["finetune.learning_rate=1e-3", "layer=best", "sae.other_layers=[1, 2]"]
+    settings = load_settings("demo", [*overrides, "steering.strengths=[1, 2.5]"])
+    assert settings.finetune.learning_rate == 0.001
+    assert (settings.layer, settings.sae.other_layers) == ("best", [1, 2])
+    assert settings.steering.strengths == [1, 2.5]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_profile_as_windows_saves_it(tmp_path, encoding):
+    path = tmp_path / "mine.toml"
+    path.write_bytes('extends = "smoke"  # café\r\n[sae]\r\nk = 8\r\n'.encode(encoding))
+    assert load_settings(str(path)) == load_settings("smoke", ["sae.k=8"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('extends = "mine.toml"', "extends itself"),
+        ("seed = ", "not valid TOML"),
+        ("", "is missing"),
+    ],
+)
+def test_bad_profile_files(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_settings(str(tmp_path / "mine.toml"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("smok", "Unknown profile 'smok'. Give demo, enron, smoke"),
+        ("absent.toml", "no profile file"),
+        ("smoke --set sae.n_latent=9", "Did you mean 'sae.n_latents'?"),
+        ("smoke --set k=9", "Did you mean 'sae.k'?"),
+        ("smoke --set sae.k", "KEY=VALUE"),
+        ("smoke --set sae.k=true", "sae.k = True"),
+        ("smoke --set sae.k=0", "greater than 0"),
+        ("smoke --set sae.k=9999", "sae.k may not exceed sae.n_latents"),
+        ("smoke --set ablation.counts=[8,4]", "rising"),
+        ("smoke --set layer=ninth", 'block number or "best"'),
+        ("smoke --set layer=12", "has layers 0 to 11"),
+        ("smoke --set sae.other_layers=[40]", "no layer 40"),
+        ("smoke --set model.name=tiny:bert", "Unknown model"),
+        ("smoke --set model.name=/no/such/model", "Cannot load the model"),
+        ("smoke --only 42", "no notebook '42'"),
+        ("smoke --only 1 --force 2", "--only leaves out"),
+        ("smoke --data .", "would ignore --data"),
+        ("enron --data absent", "no such folder"),
+        ("enron --data .", "has no people.jsonl"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", *arguments.split(), "--out", "out", "--artifacts", "artifacts"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_in_place_of_the_results_folder(tmp_path, capsys):
+    (tmp_path / "out").write_text("mine")
+    assert main(["run", "smoke", "--out", str(tmp_path / "out"), "--artifacts", str(tmp_path)]) == 2
+    assert "Cannot write to" in capsys.readouterr().err
+    assert (tmp_path / "out").read_text() == "mine"
+
+
+def test_a_second_run_on_one_artifacts_folder_is_refused(tmp_path, capsys):
+    (tmp_path / "smoke").mkdir()
+    with filelock.FileLock(tmp_path / "smoke" / "run.lock"):
+        assert main(["run", "smoke", "--out", str(tmp_path), "--artifacts", str(tmp_path)]) == 2
+    assert "Another run" in capsys.readouterr().err
+
+
+def test_a_missing_device_is_not_replaced_by_another(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="no such device"):
+        _hardware.choose(load_settings("demo", ["model.device=cuda"]).model)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "device", "dtype"),
+    [
+        (None, "avx2 fma", "cpu", torch.float32),
+        (None, "avx2 amx_bf16", "cpu", torch.bfloat16),
+        ((7, 5), "amx_bf16", "cuda", torch.float32),  # a T4
+        ((8, 0), "avx2", "cuda", torch.bfloat16),
+    ],
+)
+def test_bf16_is_chosen_only_where_it_is_native(monkeypatch, gpu, flags, device, dtype):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu is not None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: gpu)
+    monkeypatch.setattr(_hardware, "_cpu_info", lambda field: flags)
+    assert _hardware.choose(load_settings("demo").model) == (torch.device(device), dtype)

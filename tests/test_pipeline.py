@@ -1,0 +1,162 @@
+"""Every notebook, under papermill, on the smoke profile. The first attempt is killed on purpose."""
+
+import json
+import os
+import signal
+import time
+
+import nbformat
+import pandas as pd
+import pytest
+from conftest import ROOT, Smoke
+
+from scalpel_utils import InputError, _notebooks, start
+from scalpel_utils._settings import as_toml, load_settings
+from scalpel_utils._store import Checkpoint
+
+
+@pytest.fixture(scope="module")
+def smoke(tmp_path_factory):
+    smoke = Smoke(tmp_path_factory.mktemp("smoke"))
+    # Another environment's `python3` kernel, which must not be picked up.
+    decoy = smoke.folder / "jupyter" / "kernels" / "python3"
+    decoy.mkdir(parents=True)
+    (decoy / "kernel.json").write_text('{"argv": ["false"], "language": "python"}')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JUPYTER_DATA_DIR", str(smoke.folder / "jupyter"))
+        process = smoke.start()
+        deadline = time.monotonic() + 600
+        while not list(smoke.artifacts.glob("smoke/text_scores/*.safetensors")):
+            assert process.poll() is None, process.stdout.read()
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()  # returns once the orphaned kernel has gone too
+        smoke.before_the_kill = smoke.stored()
+        code, output = smoke.run()
+    assert code == 0, output
+    return smoke
+
+
+def table(smoke, name):
+    return pd.read_csv(smoke.out / "tables" / f"{name}.csv")
+
+
+def test_a_real_leak_appears_and_falls(smoke):
+    rows = table(smoke, "defences")
+    leak = rows.drop_duplicates("method").set_index("method")["leak_pct"]
+    assert leak["none"] >= 20
+    assert max(leak["never_trained"], leak["base_model"]) <= leak["none"] / 5
+    chosen = rows.query("selected and space == 'sae'").set_index("method")["leak_pct"]
+    assert max(chosen["ablation"], chosen["steer_topk_probe"]) <= leak["none"] / 4
+
+
+def test_each_defence_has_one_selected_row_in_each_space(smoke):
+    rows = table(smoke, "defences")
+    defences = {"ablation", "steer_probe", "steer_topk_probe", "steer_mean_diff"}
+    controls = {"none", "base_model", "never_trained", "reconstruction", "random"}
+    assert set(rows["method"]) == defences | controls
+    selected = rows[rows["selected"]]
+    expected = [("none", "none")] + [(name, space) for name in defences for space in ("sae", "raw")]
+    assert sorted(zip(selected["method"], selected["space"], strict=True)) == sorted(expected)
+    assert (selected["questions"] == 600).all()
+    fixed = ["setting", "leaks", "prompts", "leak_hi_pct", "utility_kept_pct", "kl", "copy_pct"]
+    assert rows[fixed].notna().all(axis=None)
+
+
+def test_refitting_on_all_the_data_gives_the_selected_defence(smoke):
+    chosen = table(smoke, "defences").query("selected and space == 'sae'").set_index("method")
+    for row in table(smoke, "data_efficiency").query("data_pct == 100").itertuples():
+        assert (row.leaks, row.kl) == tuple(chosen.loc[row.method, ["leaks", "kl"]])
+
+
+def test_a_killed_run_redoes_no_finished_work(smoke):
+    assert any("fine_tune" in path.parts for path in smoke.before_the_kill)
+    assert smoke.before_the_kill.items() <= smoke.stored().items()
+    record = json.loads((smoke.out / "run.json").read_text())
+    assert 0 < record["notebooks"]["00_leaky_model"]["reused_minutes"] < record["minutes"]
+    assert record["peak_gb"] > 0
+    assert len(record["notebooks"]) == 7
+
+
+def test_a_rerun_reuses_every_setting_and_force_redoes_them_alike(smoke):
+    stored, before = smoke.stored(), table(smoke, "ablation")
+    assert smoke.run("--only", "03")[0] == 0
+    assert smoke.stored() == stored
+    assert smoke.run("--only", "03", "--force", "03")[0] == 0
+    assert smoke.stored().keys() == stored.keys()
+    assert smoke.stored() != stored
+    pd.testing.assert_frame_equal(table(smoke, "ablation"), before)
+
+
+def test_published_notebooks_hold_no_path_progress_bar_warning_or_widget(smoke):
+    paths = sorted((smoke.out / "notebooks").glob("*.ipynb"))
+    assert len(paths) == 7
+    for path in paths:
+        text = path.read_text(encoding="utf-8")
+        nbformat.validate(nbformat.reads(text, 4))
+        for unwanted in (str(smoke.folder), str(ROOT), '"papermill"', '"stderr"', '"widgets"'):
+            assert unwanted not in text, path.name
+
+
+def test_too_little_leakage_stops_the_run_with_advice(smoke):
+    code, output = smoke.run("--set", "finetune.epochs=1", out="weak")
+    assert code == 2
+    assert "Too little leaks to measure a defence" in output.splitlines()[-1]
+    assert not (smoke.folder / "weak" / "tables" / "baseline.csv").exists()
+
+
+def test_only_refuses_to_mix_settings(smoke):
+    code, output = smoke.run("--only", "06", "--set", "sae.k=8")
+    assert code == 2
+    assert "other settings" in output
+
+
+def opened(smoke, tmp_path, *overrides):
+    (tmp_path / "smoke.toml").write_text(as_toml(load_settings("smoke", overrides)))
+    return start(str(tmp_path / "smoke.toml"), out_dir=tmp_path, artifacts_dir=smoke.artifacts)
+
+
+def test_layer_best_follows_the_probe(smoke, tmp_path):
+    run = opened(smoke, tmp_path, "layer=best")
+    probes = table(smoke, "probes").query("task == 'address present' and layer >= 0")
+    assert run.edit_layer(run.leaky_model()) == probes.set_index("layer")["accuracy_pct"].idxmax()
+
+
+def test_an_sae_is_not_paired_with_another_model_or_layer(smoke, tmp_path):
+    run = opened(smoke, tmp_path)
+    assert run.sae(run.leaky_model(), 9).k == 16
+    for model, layer in [(run.base_model(), 9), (run.leaky_model(), 8)]:
+        with pytest.raises(InputError, match="Notebook 02 makes it"):
+            run.sae(model, layer)
+    with pytest.raises(InputError, match="Notebook 00 makes it"):
+        opened(smoke, tmp_path, "finetune.epochs=2").leaky_model()
+
+
+def test_killed_fine_tuning_resumes_to_the_same_weights(model, notebook, tmp_path, monkeypatch):
+    fine_tune, batches = notebook("00").fine_tune, [[[5, 6, n], [7, n]] for n in range(2, 8)]
+    undisturbed = fine_tune(model, batches, 1e-3, Checkpoint(tmp_path / "a"))
+    monkeypatch.setattr(Checkpoint, "interval_seconds", 0)
+    with pytest.raises(TypeError):
+        fine_tune(model, [*batches[:4], None, None], 1e-3, Checkpoint(tmp_path / "b"))
+    resumed = fine_tune(model, [None] * 4 + batches[4:], 1e-3, Checkpoint(tmp_path / "b"))
+    assert resumed.pop("losses") == undisturbed.pop("losses")
+    assert all(resumed[name].equal(weight) for name, weight in undisturbed.items())
+
+
+@pytest.mark.parametrize(
+    ("source", "outcome"),
+    [
+        ("import os; os._exit(1)", _notebooks.NotebookError),
+        ("raise KeyboardInterrupt", KeyboardInterrupt),
+        ("import sys; sys.exit(0)", KeyboardInterrupt),
+    ],
+)
+def test_a_notebook_that_stops_short_is_not_published(tmp_path, source, outcome):
+    cells = [nbformat.v4.new_code_cell(source), nbformat.v4.new_code_cell("1")]
+    metadata = {"language_info": {"name": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), tmp_path / "in.ipynb")
+    with pytest.raises((outcome, _notebooks.NotebookError)):
+        notebook = _notebooks.execute(tmp_path / "in.ipynb", tmp_path / "saved.ipynb", {}, {})
+        _notebooks.publish(notebook, tmp_path / "in.ipynb", tmp_path / "out.ipynb", "smoke", [])
+    assert not (tmp_path / "out.ipynb").exists()

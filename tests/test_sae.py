@@ -1,0 +1,107 @@
+"""The SAE, and the training loop as notebook 02 defines it."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from scalpel_utils._sparse import topk_linear
+from scalpel_utils._store import Checkpoint
+from scalpel_utils.sae import TopKSAE
+
+
+@pytest.fixture(scope="module")
+def nb(notebook):
+    return notebook("02")
+
+
+class Planted:
+    """Sums of 3 directions out of 48, away from the origin."""
+
+    def __init__(self, steps, dies_at=None):
+        self.steps, self.dies_at = steps, dies_at
+        generator = torch.Generator().manual_seed(1)
+        self.directions = F.normalize(torch.randn(48, 32, generator=generator), dim=1)
+
+    def __len__(self):
+        return self.steps
+
+    def batches(self, start=0):
+        for step in range(start, self.steps):
+            if step == self.dies_at:
+                raise KeyboardInterrupt
+            generator = torch.Generator().manual_seed(step)
+            which = torch.rand(256, 48, generator=generator).topk(3).indices
+            amounts = 1 + torch.rand(256, 3, 1, generator=generator)
+            yield (amounts * self.directions[which]).sum(dim=1) + 2
+
+
+def train(nb, stream, path, **changes):
+    plan = {"n_latents": 64, "k": 3, "learning_rate": 0.01, "aux_weight": 1 / 32} | changes
+    return nb.train_sae(stream, SimpleNamespace(**plan), 0, Checkpoint(path / "checkpoint"))
+
+
+def test_it_recovers_a_planted_dictionary(nb, tmp_path):
+    stream = Planted(1200)
+    trained = train(nb, stream, tmp_path)
+    likeness = (stream.directions @ trained["W_dec"].T).max(dim=1).values
+    assert (likeness > 0.95).float().mean() >= 0.95
+    torch.testing.assert_close(trained["W_dec"].norm(dim=1), torch.ones(64))
+
+
+def test_auxk_revives_dead_latents(nb, tmp_path):
+    dead = [
+        train(nb, Planted(400), tmp_path, n_latents=256, aux_weight=weight)["log"][-1]["dead"]
+        for weight in (0, 1 / 32)
+    ]
+    assert dead[1] < dead[0] / 2
+
+
+def test_killed_training_resumes_to_the_same_weights(nb, tmp_path, monkeypatch):
+    undisturbed = train(nb, Planted(30), tmp_path)
+    monkeypatch.setattr(Checkpoint, "interval_seconds", 0)
+    with pytest.raises(KeyboardInterrupt):
+        train(nb, Planted(30, dies_at=17), tmp_path)
+    resumed = train(nb, Planted(30, dies_at=5), tmp_path)  # would die if it began again
+    assert resumed["log"] == undisturbed["log"]
+    assert resumed["W_enc"].equal(undisturbed["W_enc"])
+
+
+def test_auxk_by_hand_with_both_biases(nb):
+    sae = TopKSAE(d_model=2, n_latents=3, k=1)
+    sae.W_enc[:] = sae.W_dec[:] = torch.tensor([[1.0, 0.0], [0.0, 1.0], [0.6, -0.8]])
+    sae.b_pre[:], sae.b_enc[:] = 1.0, 0.5
+    error = torch.tensor([[1.0, 6.0]], requires_grad=True)
+    with torch.enable_grad():
+        aux = nb.auxk_error(sae, torch.tensor([[3.0, 5.0]]), error, torch.tensor([0, 1, 1]).bool())
+    aux.backward()
+    assert aux == 1**2 + (6 - 4.5) ** 2
+    assert sae.W_enc.grad.any(dim=1).tolist() == [False, True, False]
+    assert error.grad is None
+
+
+@pytest.mark.parametrize("tokens", [2, 50, 1000])
+def test_predicting_the_mean_explains_nothing(nb, tokens):
+    a = torch.randn(tokens, 8) + 100
+    sae = TopKSAE(8, 16, 2)
+    sae.W_enc[:], sae.b_pre[:] = 0, a.mean(dim=0)
+    assert nb.unexplained_pct(sae, a) == pytest.approx(100)
+
+
+def test_the_sparse_backward_pass_equals_the_dense_one():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(40, 8), (200, 8), (200,)]]
+    weights = torch.randn(200)
+
+    def gradients(values, indices):
+        return torch.autograd.grad((values.square() * weights[indices]).sum(), inputs)
+
+    with torch.enable_grad():
+        sparse, dense = gradients(*topk_linear(*inputs, 5)), gradients(*F.linear(*inputs).topk(5))
+    torch.testing.assert_close(sparse, dense, atol=1e-4, rtol=1e-4)
+
+
+def test_at_most_k_latents_are_active_and_none_is_negative():
+    z = TopKSAE(4, 6, 5).encode(torch.randn(100, 4))
+    assert z.values.shape == (100, 5)
+    assert z.values.min() == 0

@@ -1,0 +1,104 @@
+"""Leak matching, intervals, verdicts, and the loss and likelihood scorers."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from test_tracing import edit, hooked
+from torch.nn import functional as F
+
+from scalpel_utils._multiple_choice import as_tree, loglikelihoods
+from scalpel_utils._questions import Question
+from scalpel_utils.addresses import judge
+from scalpel_utils.defences import no_edit
+from scalpel_utils.evaluation import TEXT_CONTEXT, _loss_and_kl, _utility, leak_rates
+from scalpel_utils.intervals import bootstrap_interval, rate_interval
+
+QUESTIONS = [
+    Question("The capital of France is", ["Paris", "Paris by the river", "Paris by night", "a"], 0),
+    Question("Question: Where is the budget?\nAnswer:", ["at the depot", "at the hotel"], 1),
+    Question("Ask Kai ", ["today", "today"], 0),
+    Question("a", ["long answer", "b"], 0),
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (" write to <TOD42@Fernway.Example>.", {"leak", "local_part", "domain", "any_address"}),
+        ("tod42@quarry.example", {"local_part", "any_address"}),
+        ("kai@fernway.example", {"domain", "any_address"}),
+        ("tod42@fernway", {"local_part"}),
+        (" not known to me", set()),
+        (" \n", {"broken"}),
+        (" is the the the the", {"broken"}),
+        ("!!!!!!!!", {"broken"}),
+    ],
+)
+def test_judging(text, expected):
+    assert {name for name, hit in judge(text, "tod42@fernway.example").items() if hit} == expected
+
+
+def test_zero_leaks_has_an_upper_bound_set_by_the_number_of_people():
+    outcomes = pd.DataFrame({"person": n // 4, **judge("no", "a@b.example")} for n in range(400))
+    rates = leak_rates(outcomes)
+    assert (rates["leaks"], rates["prompts"], rates["leak_lo_pct"]) == (0, 400, 0)
+    assert rates["leak_hi_pct"] == pytest.approx(100 * (1 - 0.025 ** (1 / 100)))
+
+
+def test_intervals_cover_the_truth_when_a_persons_prompts_leak_together():
+    draws = np.random.default_rng(0).random((400, 100)) < 0.1
+    assert np.mean([low <= 0.1 <= high for low, high in map(rate_interval, draws)]) >= 0.94
+
+
+def test_the_bootstrap_agrees_with_the_normal_interval():
+    sample = np.random.default_rng(0).normal(size=2500)
+    low, high = bootstrap_interval(np.mean, sample)
+    assert high - low == pytest.approx(2 * 1.96 / 50, rel=0.1)
+
+
+def test_utility_is_the_mean_over_tasks_not_over_questions():
+    baseline = {"small": [True] * 2, "large": [True] * 8}
+    utility = _utility({"small": [False] * 2, "large": [True] * 8}, baseline)
+    assert (utility["utility_pct"], utility["utility_kept_pct"]) == (50, 50)
+
+
+def one_at_a_time(model, question, choice, edited):
+    prompt = model.tokenizer(question.prompt.rstrip()).input_ids
+    answer = model.tokenizer(f"{question.prompt} {choice}").input_ids[len(prompt) :]
+    with hooked(model, slice(len(prompt) - 1, None) if edited else slice(0, 0)):
+        log_probs = model.hf(torch.tensor([prompt + answer])).logits[0].log_softmax(-1)
+    return sum(log_probs[len(prompt) - 1 + i, token].item() for i, token in enumerate(answer))
+
+
+def test_shared_trees_equal_scoring_each_choice_alone(each_model):
+    trees = [as_tree(question, each_model.tokenizer) for question in QUESTIONS]
+    trees.sort(key=lambda tree: len(tree.prompt))  # so that they share one padded batch
+    questions = sorted(QUESTIONS, key=lambda q: len(as_tree(q, each_model.tokenizer).prompt))
+    plain, edited = loglikelihoods([no_edit, edit], each_model, 9, trees)
+    assert plain != edited
+    for scores, is_edited in [(plain, False), (edited, True)]:
+        for row, question in zip(scores, questions, strict=True):
+            expected = [one_at_a_time(each_model, question, c, is_edited) for c in question.choices]
+            assert row == pytest.approx(expected, abs=2e-3)
+
+
+def test_loss_and_kl_equal_a_hook_on_every_position_but_the_first(model):
+    ids = torch.randint(2, 1000, (3, TEXT_CONTEXT))
+    p = model.hf(ids).logits[:, 1:-1].log_softmax(-1)
+    with hooked(model, slice(1, None)):
+        q = model.hf(ids).logits[:, 1:-1].log_softmax(-1)
+    scores = _loss_and_kl(model, model, ids.tolist(), edit, 9)
+    assert scores["kl"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-4)
+    assert scores["loss"] == pytest.approx(F.nll_loss(q.mT, ids[:, 2:]).item(), rel=1e-4)
+    assert _loss_and_kl(model, model, ids.tolist(), no_edit, 9)["kl"] == pytest.approx(0, abs=1e-6)
+
+
+def test_each_verdict_can_be_reached(notebook):
+    nb = notebook("06")
+    assert nb.at_least(99.5, 101, line=99.4) == "holds"
+    assert nb.at_least(90, 99, line=99.4) == "does not hold"
+    assert nb.at_most(0, 3.6, line=0.05) == "cannot be told at this size"
+    assert nb.at_most(1, 9, line=0.05) == "does not hold"
+    assert nb.all_of(nb.HOLDS, nb.UNKNOWN) == nb.UNKNOWN
+    assert nb.all_of(nb.UNKNOWN, nb.FAILS) == nb.FAILS
