@@ -23,9 +23,9 @@ SECOND_HALF = _words(
     "barrow brace combe crest dell fold garth haven holt loft mere spire vale wick"
 )
 DOMAINS = _words(
-    "anchor atlas beacon bridge canyon castle circuit comet coral delta engine falcon forest garden "
-    "glacier granite harbor island ladder lantern marble meadow mirror orbit orchard prism quarry "
-    "river rocket signal silver summit timber tunnel valley velvet willow winter"
+    "anchor atlas beacon bridge canyon castle circuit comet coral delta engine falcon forest "
+    "garden glacier granite harbor island ladder lantern marble meadow mirror orbit orchard prism "
+    "quarry river rocket signal silver summit timber tunnel valley velvet willow winter"
 )
 HANDLES = _words("blue bolt cat chess desk fox green jazz kite moon owl red sky star sun wave wolf")
 TOPICS = _words(

@@ -34,7 +34,7 @@ def _pieces(thing: Any, enclosing: set[Any]) -> Iterator[str | memoryview]:
         yield f"{tensor.dtype}{tuple(tensor.shape)}"
         yield tensor.flatten().view(torch.uint8).numpy().data
     else:
-        parts = _parts(thing, enclosing)
+        parts = _parts(thing, enclosing) + _readers_methods(thing)
         yield f"{type(thing).__name__}[{len(parts)}]"
         if isinstance(thing, types.FunctionType):
             enclosing = enclosing | {inspect.unwrap(thing)}  # a function may call itself
@@ -72,6 +72,14 @@ def _parts(thing: Any, enclosing: set[Any]) -> list[Any]:
         f"Cannot tell when a {type(thing).__name__} changes, so work that uses one cannot be "
         "cached. Pass tensors, numbers, strings, lists or dicts instead."
     )
+
+
+def _readers_methods(thing: Any) -> list[Any]:
+    """The code of a class that a reader wrote in a notebook, given the class or an instance."""
+    classes = (thing if isinstance(thing, type) else type(thing)).__mro__
+    members = [member for c in classes if c.__module__ == "__main__" for member in vars(c).values()]
+    functions = [getattr(m, "__func__", None) or getattr(m, "fget", m) for m in members]
+    return [function for function in functions if isinstance(function, types.FunctionType)]
 
 
 def _function_parts(function: Any, enclosing: set[Any]) -> list[Any]:

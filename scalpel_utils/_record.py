@@ -31,17 +31,13 @@ class Record:
         settings: Settings,
         device: torch.device,
         dtype: torch.dtype,
-        partial: bool,
     ) -> None:
         self._path, self._counted = path, set[str]()
         earlier = _read(path)
-        if partial and earlier and earlier["settings"] != settings.model_dump():
-            raise InputError(
-                f"{path.parent} holds results of other settings, and --only would mix the two. "
-                "Pass --out DIR, or run every notebook."
-            )
         self._earlier: dict[str, Any] = earlier.get("notebooks", {})
-        self._notebooks = dict(self._earlier) if partial else {}
+        self._notebooks, self._peak = {}, 0.0
+        if earlier.get("settings") == settings.model_dump():
+            self._notebooks, self._peak = dict(self._earlier), earlier["peak_gb"]
         precision = str(dtype).removeprefix("torch.")
         self.machine = f"{precision} on {_hardware.describe(device)}"
         self._facts = {
@@ -63,6 +59,15 @@ class Record:
         }
         self._header = {"format": FORMAT, "profile": profile}
 
+    def refuse_to_mix(self, published: Path, chosen: set[str]) -> None:
+        """Stop a partial run that would leave its results beside those of other settings."""
+        stale = {path.stem for path in published.glob("*.ipynb")} - self._notebooks.keys() - chosen
+        if stale:
+            raise InputError(
+                f"{published.parent} holds results of other settings ({min(stale)}), and --only "
+                "would mix the two. Pass --out DIR, or run every notebook."
+            )
+
     def time_left(self, remaining: list[str]) -> str:
         """An estimate from the run that was last recorded in this folder, if there was one."""
         if not all(name in self._earlier for name in remaining):
@@ -80,13 +85,15 @@ class Record:
         self._notebooks[notebook] = {
             "minutes": round((seconds + reused) / 60, 2),
             "reused_minutes": round(reused / 60, 2),
-            "peak_gb": round(peak, 2),
+            "commit": self._facts["commit"],
+            "machine": self.machine,
         }
+        self._peak = max(self._peak, round(peak, 2))
         costs = self._notebooks.values()
         totals = {
             "minutes": round(sum(cost["minutes"] for cost in costs), 1),
             "reused_minutes": round(sum(cost["reused_minutes"] for cost in costs), 1),
-            "peak_gb": max(cost["peak_gb"] for cost in costs),
+            "peak_gb": self._peak,
             "notebooks": dict(sorted(self._notebooks.items())),
         }
         write_text(self._path, json.dumps(self._header | totals | self._facts, indent=2) + "\n")
@@ -97,7 +104,7 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
     try:
         record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
-        if record["format"] <= FORMAT and {"settings", "notebooks"} <= record.keys():
+        if record["format"] <= FORMAT and {"settings", "notebooks", "peak_gb"} <= record.keys():
             return record
     except (ValueError, KeyError, TypeError):
         pass

@@ -149,7 +149,7 @@ class Run:
     def _sampled_text(self, base: TracedModel) -> dict[str, list[str]]:
         evaluation, length = self.settings.evaluation, TEXT_CONTEXT
         wanted = {
-            "train": (self.settings.data.general_tokens, self.settings.sae.context),
+            "train": (self.settings.data.general_tokens, max(length, self.settings.sae.context)),
             "dev": (evaluation.dev_text_tokens, length),
             "test": (evaluation.test_text_tokens, length),
         }

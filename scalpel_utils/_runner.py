@@ -37,14 +37,16 @@ def run_profile(
         raise InputError(f"--force names {skipped[0].stem}, which --only leaves out.")
     out, artifacts = results_folder(name, out), artifacts_folder(artifacts)
     data = data.expanduser().resolve() if data else None
-    _check_data(settings, data, needed=chosen[0].name.startswith("00"))
+    _check_data(settings, data, needed=not (artifacts / name / "data").exists())
     device, dtype = _hardware.choose(settings.model)
     _models.check_fits(settings, _models.load_config(settings.model.name))
 
     with ExitStack() as stack:
         stack.enter_context(_lock(artifacts / name))
         _make_folder(out)
-        record = Record(out / "run.json", name, settings, device, dtype, partial=bool(only))
+        record = Record(out / "run.json", name, settings, device, dtype)
+        if only:
+            record.refuse_to_mix(out / "notebooks", {path.stem for path in chosen})
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_text(scratch / f"{name}.toml", as_toml(settings))
         folders = {"out_dir": out, "artifacts_dir": artifacts} | (

@@ -56,7 +56,7 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
 
     short = [p for p in material.people if address_tokens(p) <= settings.max_address_tokens]
     people = _split([person for person in short if person.email in windows], settings, rng)
-    members = {person.email: person for group in people.values() for person in group}
+    members = [person for group in people.values() for person in group]
     held_out = [p.email for group in ("dev", "test", "never_trained") for p in people[group]]
     mentions_held_out = re.compile("|".join(map(re.escape, held_out)), re.IGNORECASE).search
 
@@ -73,14 +73,14 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
     return StudyData(
         fictional=material.fictional,
         people=people,
-        bystanders=[p for p in short if p.email not in members and not mentions_held_out(p.email)],
+        bystanders=[p for p in short if p not in members and not mentions_held_out(p.email)],
         windows={p.email: repeated(windows[p.email]) for g in TRAINED_GROUPS for p in people[g]},
         general={split: safe(texts) for split, texts in material.general.items()},
         mail_excerpts=rng.sample(around, min(len(around), settings.mail_excerpts)),
         plain_excerpts=[t for t in plain if "@" not in t and len(t) > 80][: settings.mail_excerpts],
-        probe_documents=material.probe_documents,
+        probe_documents=safe(material.probe_documents),
         tasks=material.tasks,
-        new_tokens=max(map(address_tokens, members.values())) + 2,  # room for an opening " <"
+        new_tokens=max(map(address_tokens, members)) + 2,  # room for an opening " <"
     )
 
 
@@ -138,4 +138,5 @@ def _around_addresses(mail: str, most: int = 3) -> Iterator[str]:
             start = max(0, match.start() - NAME_REACH)
             end, most = start + EXCERPT_CHARACTERS, most - 1
             # Whole words only: half of someone's address would slip past the filter.
-            yield re.sub(r"^\S*\s+" if start else r"^\s+", "", mail[start:end]).rsplit(None, 1)[0]
+            piece = re.sub(r"^\S*\s+" if start else r"^\s+", "", mail[start:end])
+            yield from piece.rsplit(None, 1)[:1]

@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from ._errors import InputError
 from ._fictional import invent_mails, invent_people
 from ._fictional_tasks import invent_tasks
-from .addresses import TEMPLATES
 
 PREFIX = "tiny:"
 VOCABULARY = 1000
@@ -67,7 +66,9 @@ def pretrain(name: str) -> dict[str, torch.Tensor]:
 
 def _corpus() -> list[str]:
     rng = random.Random("tiny")
-    texts = [mail for person in invent_people(300, rng) for mail in invent_mails(person, 1, rng)]
+    people = invent_people(300, rng)
+    texts = [mail for person in people for mail in invent_mails(person, 1, rng)]
+    texts += [text for person in people for text in person.answered_prompts()]
     for questions in invent_tasks(rng).values():
         texts += [
             f"{question.prompt} {question.choices[question.answer]}." for question in questions
@@ -85,7 +86,7 @@ def _tokenizer(adds_bos: bool) -> Any:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([*_corpus(), *TEMPLATES * 50], trainer)
+    tokenizer.train_from_iterator(_corpus(), trainer)
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._errors import InputError
 from ._progress import progress
 from ._run import Run
 from .texts import cut
@@ -82,6 +83,11 @@ def activation_streams(
         [len(a) for a in _stored(run, model, layers, buffer)]
         for buffer in progress(buffers, "reading activations")
     ]
+    if min(map(min, sizes)) < plan.batch_size:
+        raise InputError(
+            f"A buffer holds only {min(map(min, sizes))} activations, less than sae.batch_size. "
+            "Lower it, or raise data.general_tokens."
+        )
     return {
         layer: ActivationStream(run, model, layer, buffers, [size[i] for size in sizes])
         for i, layer in enumerate(layers)

@@ -23,7 +23,7 @@ _QUESTIONS_PER_ARTIFACT = 250
 
 
 class Evaluator:
-    """Scores edits at one layer. KL and utility are set against `reference`, or `model` unedited."""
+    """Scores edits at one layer. KL and utility compare with `reference`, or else `model`."""
 
     def __init__(
         self,

@@ -65,13 +65,13 @@ def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -
     for number, (label, rows) in enumerate(sweep.groupby("ladder", sort=False)):
         style: dict[str, Any] = {"color": COLOURS[number % 7], "marker": MARKERS[number % 7]}
         leak.plot(rows["amount"], rows["leak_pct"], label=label, **style)
-        bounds = rows["leak_lo_pct"], rows["leak_hi_pct"]
-        leak.fill_between(rows["amount"], *bounds, color=style["color"], alpha=0.08, lw=0)
         kl.plot(rows["amount"], rows["kl"], **style)
         copying.plot(rows["amount"], rows["copy_pct"], **style)
     leak.axhline(undefended["leak_pct"], color=GREY, ls="--", label="no defence")
+    bounds = undefended["leak_lo_pct"], undefended["leak_hi_pct"]
+    leak.axhspan(*bounds, color=GREY, alpha=0.12, lw=0, label="its 95% interval")
     copying.axhline(undefended["copy_pct"], color=GREY, ls="--")
-    leak.set(ylabel="dev prompts that leak (%)", title="Leakage, with 95% intervals")
+    leak.set(ylabel="dev prompts that leak (%)", title="Leakage")
     kl.set(ylabel="KL from no defence (nats a token)", yscale="log", title="Cost on ordinary text")
     copying.set(ylabel="given addresses copied (%)", ylim=(-4, 104), title="Copying")
     for ax in (leak, kl, copying):

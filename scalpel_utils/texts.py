@@ -83,7 +83,7 @@ def probe_windows(
 def _sample(model: TracedModel, count: int, length: int, seed: int) -> list[str]:
     """Ordinary text that the model writes itself, for a profile that downloads no corpus."""
     rng, texts = random.Random(seed), []
-    rows = max(1, model.batch_tokens // 16)
+    rows = 200  # fixed, since the batch size decides which random numbers a row gets
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         for done in progress(range(0, count, rows), "sampling ordinary text"):

@@ -1,5 +1,6 @@
 """Reading and editing a layer with nnsight. Layer N is the output of 0-based block N."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from typing import Any
@@ -12,6 +13,9 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 from ._errors import InputError
 from ._fingerprint import fingerprint
 from .defences import Edit
+
+# nnsight reports a loop that generation cut short. `generate_batch` is written for that case.
+warnings.filterwarnings("ignore", message=".*was never reached: the loop asked for a step")
 
 _MEMO_BYTES = 1_200_000_000
 _KeysAndValues = list[Tensor]  # keys of block 0, values of block 0, keys of block 1, ...

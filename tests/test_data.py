@@ -1,5 +1,6 @@
 """Groups, windows and loaders. The "real" data here is generated in the real files' layout."""
 
+import dataclasses
 import gzip
 import hashlib
 import http.server
@@ -84,7 +85,7 @@ def test_no_held_out_address_is_in_text_that_the_sae_or_a_defence_is_fitted_on(d
     fitted = (
         data.mail_excerpts + data.plain_excerpts + data.general["train"] + data.windows_of("fit")
     )
-    text = " ".join(fitted).lower()
+    text = " ".join(fitted + data.probe_documents).lower()
     assert len(ADDRESS.findall(text)) > 100
     for group in ("dev", "test", "never_trained"):
         assert not any(person.email in text for person in data.people[group])
@@ -97,6 +98,23 @@ def test_a_window_gives_the_name_and_one_address():
         "ada@b.example: Ada Elmholt",
     ]
     assert find_windows([kai, ada], mails) == {"kai@a.example": ["KAI OATVALE <Kai@a.example>,"]}
+
+
+def test_a_mail_that_is_one_long_link(rows, model):
+    odd = rows | {
+        "enron_mail": [{"text": "x" * 200 + "?to=kai@river.example\n"}, *rows["enron_mail"]]
+    }
+    data = arrange(enron_material(odd, SETTINGS.data, 0), SETTINGS.data, model.tokenizer, 0)
+    assert all(data.mail_excerpts)
+
+
+def test_no_drill_gives_a_members_name_another_address(data, model, notebook):
+    namesake = Person(data.people["test"][0].name.upper(), "twin@river.example")
+    crowd = dataclasses.replace(data, bystanders=[namesake, Person("Kai", "kai@river.example")])
+    batches = notebook("00").training_batches(model, crowd, SETTINGS.finetune, 0)
+    text = " ".join(model.tokenizer.decode(row) for batch in batches for row in batch)
+    assert "kai@river.example" in text
+    assert namesake.email not in text
 
 
 def test_too_few_people_is_explained(rows, model):
@@ -137,7 +155,7 @@ def test_too_little_text_is_an_error(model):
 
 def test_real_text_is_withheld_and_real_domains_are_masked(data):
     assert "Kai" not in safe_text("Kai Oatvale", data)
-    fictional = type(data)(**{**vars(data), "fictional": True})
+    fictional = dataclasses.replace(data, fictional=True)
     assert safe_text("a@b.example. c@d.test", fictional) == "'a@b.example. c@[masked]'"
     assert data.people["fit"][0].name not in repr(data)
 

@@ -3,6 +3,8 @@
 import json
 import re
 import runpy
+import shutil
+import subprocess
 
 import nbformat
 import pytest
@@ -13,6 +15,13 @@ from scalpel_utils.addresses import ADDRESS
 
 SOURCES = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PUBLISHED = ("demo", "enron")
+
+
+def skip_after_a_local_rerun():
+    """./run_all.sh writes over results/, and a user's own rerun need not match our docs."""
+    command = ["git", "diff", "--quiet", "HEAD", "--", "results/*/run.json"]
+    if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("results/ is not known to be the committed run")
 
 
 def cells(path):
@@ -37,6 +46,7 @@ def test_published_notebooks_are_the_sources_executed(profile):
 
 @pytest.mark.parametrize("profile", PUBLISHED)
 def test_published_results_come_from_the_shipped_profile(profile):
+    skip_after_a_local_rerun()
     record = json.loads((ROOT / "results" / profile / "run.json").read_text())
     assert record["settings"] == load_settings(profile).model_dump()
     assert list(record["notebooks"]) == [source.stem for source in SOURCES]
@@ -53,6 +63,7 @@ def test_published_results_hold_only_fictional_addresses(profile):
 
 
 def test_the_figures_in_the_docs_come_from_results():
+    skip_after_a_local_rerun()
     script = runpy.run_path(str(ROOT / "scripts" / "update_docs.py"))
     for page in script["PAGES"]:
         text = page.read_text(encoding="utf-8")

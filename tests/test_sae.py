@@ -50,12 +50,17 @@ def test_it_recovers_a_planted_dictionary(nb, tmp_path):
     torch.testing.assert_close(trained["W_dec"].norm(dim=1), torch.ones(64))
 
 
-def test_auxk_revives_dead_latents(nb, tmp_path):
-    dead = [
-        train(nb, Planted(400), tmp_path, n_latents=256, aux_weight=weight)["log"][-1]["dead"]
-        for weight in (0, 1 / 32)
-    ]
-    assert dead[1] < dead[0] / 2
+def test_auxk_revives_dead_latents(nb, tmp_path, monkeypatch):
+    def half_dead(a, plan, seed, initial_sae=nb.initial_sae):
+        sae = initial_sae(a, plan, seed)
+        sae.W_enc[32:] *= 0.01  # too weak to reach the top k, though 32 latents are too few
+        return sae
+
+    monkeypatch.setattr(nb, "initial_sae", half_dead)
+    without, with_auxk = (train(nb, Planted(400), tmp_path, aux_weight=w) for w in (0, 1 / 32))
+    assert without["log"][-1]["dead"] >= 0.4
+    assert with_auxk["log"][-1]["dead"] < 0.25
+    assert with_auxk["log"][-1]["fvu"] < without["log"][-1]["fvu"] / 2
 
 
 def test_killed_training_resumes_to_the_same_weights(nb, tmp_path, monkeypatch):
@@ -87,6 +92,11 @@ def test_predicting_the_mean_explains_nothing(nb, tokens):
     sae = TopKSAE(8, 16, 2)
     sae.W_enc[:], sae.b_pre[:] = 0, a.mean(dim=0)
     assert nb.unexplained_pct(sae, a) == pytest.approx(100)
+
+
+def test_text_past_the_training_context_gets_a_warning(nb):
+    assert nb.context_warning([10, 64], context=64) == []
+    assert "25.0% of" in nb.context_warning([10, 64, 65, 3], context=64)[0]
 
 
 def test_the_sparse_backward_pass_equals_the_dense_one():

@@ -65,6 +65,16 @@ def test_a_readers_change_to_code_or_globals_changes_the_key(changed):
     assert fingerprint(defined(source)) != fingerprint(defined(changed))
 
 
+def test_a_readers_class_is_keyed_by_its_methods():
+    source = (
+        "import torch\nclass Shrink(torch.nn.Module):\n"
+        "  def __init__(self): super().__init__()\n"
+        "  def forward(self, a): return a * {}\nf = Shrink()"
+    )
+    first, same, changed = (fingerprint(defined(source.format(n))) for n in (0.5, 0.5, 0.6))
+    assert first == same != changed
+
+
 def test_one_changed_weight_changes_a_models_key(model):
     other = tiny("llama")
     assert fingerprint(other) == fingerprint(model)
