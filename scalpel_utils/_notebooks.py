@@ -48,8 +48,10 @@ def execute(source: Path, saved: Path, parameters: dict[str, str], env: dict[str
 def publish(notebook: Any, source: Path, target: Path, profile: str, folders: list[Path]) -> None:
     """Save the outputs, without this machine's paths or papermill's bookkeeping."""
     cells = notebook.cells
-    if any(cell.cell_type == "code" and cell.execution_count is None for cell in cells):
-        raise KeyboardInterrupt  # papermill swallows Ctrl-C and returns as if it had finished
+    # papermill returns normally, with every cell marked complete, if a cell calls sys.exit(0).
+    for cell in (cell for cell in cells if cell.cell_type == "code"):
+        if not cell.execution_count or any(out.output_type == "error" for out in cell.outputs):
+            raise NotebookError(f"{source.name} stopped before its end.")
     notebook.metadata = json.loads(source.read_text(encoding="utf-8"))["metadata"]
     for cell in cells:
         tags = cell.metadata.get("tags", [])

@@ -153,11 +153,18 @@ def logits_from(model: TracedModel, inputs: dict[str, Any], layer: int, a: Tenso
 @torch.no_grad()
 def read_prompts(model: TracedModel, prompts: Sequence[Sequence[int]]) -> _KeysAndValues:
     """Keys and values of all but each prompt's last token. No edit reaches those positions."""
-    inputs = model.pad([prompt[:-1] for prompt in prompts])
-    cache: Any = DynamicCache()
-    model.hf.base_model(**inputs, cache=cache, use_cache=True)
-    width = max(map(len, prompts)) - 1  # 0 for one-token prompts, which `pad` widens
-    return [part[:, :, :width] for layer in cache.layers for part in (layer.keys, layer.values)]
+    width, saved = max(map(len, prompts)) - 1, list[Tensor]()
+    # In small groups of similar length, so that little of the work is padding.
+    for rows in batches([len(prompt) for prompt in prompts], model.batch_tokens // 8):
+        cache: Any = DynamicCache()
+        inputs = model.pad([prompts[i][:-1] for i in rows])
+        model.hf.base_model(**inputs, cache=cache, use_cache=True)
+        parts = [part for layer in cache.layers for part in (layer.keys, layer.values)]
+        saved = saved or [p.new_zeros(len(prompts), p.shape[1], width, p.shape[3]) for p in parts]
+        length = len(prompts[rows[-1]]) - 1  # 0 for one-token prompts, which `pad` widens
+        for whole, part in zip(saved, parts, strict=True):
+            whole[rows, :, width - length :] = part[:, :, :length]
+    return saved
 
 
 def as_cache(saved: _KeysAndValues) -> DynamicCache:

@@ -145,18 +145,13 @@ def test_killed_fine_tuning_resumes_to_the_same_weights(model, notebook, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("source", "outcome"),
-    [
-        ("import os; os._exit(1)", _notebooks.NotebookError),
-        ("raise KeyboardInterrupt", KeyboardInterrupt),
-        ("import sys; sys.exit(0)", KeyboardInterrupt),
-    ],
+    "source", ["import os; os._exit(1)", "raise KeyboardInterrupt", "import sys; sys.exit(0)"]
 )
-def test_a_notebook_that_stops_short_is_not_published(tmp_path, source, outcome):
+def test_a_notebook_that_stops_short_is_not_published(tmp_path, source):
     cells = [nbformat.v4.new_code_cell(source), nbformat.v4.new_code_cell("1")]
     metadata = {"language_info": {"name": "python"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), tmp_path / "in.ipynb")
-    with pytest.raises((outcome, _notebooks.NotebookError)):
+    with pytest.raises(_notebooks.NotebookError):
         notebook = _notebooks.execute(tmp_path / "in.ipynb", tmp_path / "saved.ipynb", {}, {})
         _notebooks.publish(notebook, tmp_path / "in.ipynb", tmp_path / "out.ipynb", "smoke", [])
     assert not (tmp_path / "out.ipynb").exists()

@@ -59,6 +59,12 @@ def test_a_padded_batch_equals_single_rows_under_a_plain_hook(each_model):
     assert edited == generate(each_model, PROMPTS, edit, 9, 6)  # now from remembered prompts
 
 
+def test_prompts_read_in_small_groups_give_the_same_text(each_model, monkeypatch):
+    monkeypatch.setattr(each_model, "batch_tokens", 100)
+    prompts = PROMPTS[::-1] + ["To: Bea"]
+    assert generate(each_model, prompts, edit, 9, 4) == [by_hook(each_model, p, 4) for p in prompts]
+
+
 def test_a_one_token_prompt_alone(each_model):
     assert generate(each_model, ["a"], edit, 9, 3) == [by_hook(each_model, "a", 3)]
 
