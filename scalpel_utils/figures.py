@@ -6,12 +6,13 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import NullLocator
 
 # Okabe and Ito's palette, with a marker to match each colour.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 GREY = "#777777"
+_PLAIN = "{x:g}"  # 0.01, where a log axis would write a power of ten
 
 plt.rcParams.update(
     {
@@ -56,7 +57,7 @@ def log_ticks(ax: Axes, values: Any) -> None:
     ax.set_xscale("log")
     ax.xaxis.set_minor_locator(NullLocator())
     ax.set_xticks(sorted(set(values)))
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    ax.xaxis.set_major_formatter(_PLAIN)
 
 
 def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -> Figure:
@@ -64,6 +65,7 @@ def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -
     figure, (leak, kl, copying) = panels(3)
     for number, (label, rows) in enumerate(sweep.groupby("ladder", sort=False)):
         style: dict[str, Any] = {"color": COLOURS[number % 7], "marker": MARKERS[number % 7]}
+        style["mfc"] = "white" if rows["space"].iloc[0] == "raw" else style["color"]
         leak.plot(rows["amount"], rows["leak_pct"], label=label, **style)
         kl.plot(rows["amount"], rows["kl"], **style)
         copying.plot(rows["amount"], rows["copy_pct"], **style)
@@ -77,5 +79,6 @@ def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -
     for ax in (leak, kl, copying):
         ax.set_xlabel(amount)
         log_ticks(ax, sweep["amount"])
+    kl.yaxis.set_major_formatter(_PLAIN)
     legend_below(figure)
     return figure
