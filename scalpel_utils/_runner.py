@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 import filelock
@@ -104,7 +104,7 @@ def _make_folder(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
-def _lock(folder: Path) -> filelock.AcquireReturnProxy:
+def _lock(folder: Path) -> AbstractContextManager[object]:
     _make_folder(folder)
     try:
         held = filelock.FileLock(folder / "run.lock").acquire(timeout=0)

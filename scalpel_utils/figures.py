@@ -39,11 +39,12 @@ def panels(count: int = 1, width: float = 3.5, **options: Any) -> tuple[Figure, 
 
 
 def legend_below(figure: Figure, columns: int = 3) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for ax in figure.axes:
         handles, labels = ax.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
-    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+    place: Any = "outside lower center"
+    figure.legend(entries.values(), entries.keys(), loc=place, ncols=columns)
 
 
 def error_bars(table: pd.DataFrame, measure: str) -> list[Any]:

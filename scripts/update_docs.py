@@ -50,7 +50,7 @@ def targets() -> str:
     def measured(profile: str) -> list[tuple[str, float, str, float]]:
         none, sae = defence(profile, "none"), table(profile, "sae_quality").query("is_edit_layer")
         guessed = 100 * defence(profile, "never_trained").leak_pct / none.leak_pct
-        checks = [
+        checks: list[tuple[str, float, str, float]] = [
             ("test prompts", none.prompts, "≥", 400),
             ("undefended leakage, %", none.leak_pct, "≥", 5),
             ("never-trained leakage, % of that", guessed, "≤", 20),
