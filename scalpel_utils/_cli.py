@@ -29,6 +29,9 @@ def _parser() -> argparse.ArgumentParser:
         run.add_argument(
             flag, action="append", default=[], metavar=metavar, help=f"{text} (may be repeated)"
         )
+    run.add_argument(
+        "--processes", type=int, default=1, metavar="N", help="share the work between N GPUs"
+    )
     return parser
 
 
@@ -37,9 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from ._runner import run_profile  # slow, so after the arguments are checked
 
-        run_profile(
-            args.profile, args.set, args.data, args.out, args.artifacts, args.only, args.force
-        )
+        folders = (args.data, args.out, args.artifacts)
+        run_profile(args.profile, args.set, *folders, args.only, args.force, args.processes)
     except (InputError, NotebookError) as error:
         print(f"scalpel: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -8,6 +8,7 @@ from ._errors import InputError
 from ._fictional_tasks import invent_tasks
 from ._questions import BENCHMARKS
 from ._settings import DataSettings
+from ._sources import is_enron
 from ._study import Material
 from .addresses import ADDRESS, Person
 
@@ -36,8 +37,7 @@ def enron_material(
         if not person.name or "@" not in person.email:
             raise InputError(f"The list of people, row {number}: no name, or no address.")
         people[person.email] = person
-    # The Pile has its own copy of Enron, which would bring the never-trained people back in.
-    pile = [row["text"] for row in rows["pile"] if "enron" not in str(row["meta"]).lower()]
+    pile = [row["text"] for row in rows["pile"] if not is_enron(row)]
     rng.shuffle(pile)
     enough = settings.general_tokens * 10 // PILE_CHARACTERS  # no tokenizer needs 10 a token
     wikitext = [row["text"] for row in rows["wikitext"] if len(row["text"]) > 400]

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from . import _tiny
 from ._errors import InputError
+from ._lora import with_adapters
 from ._settings import Settings
 from ._store import Store
 
@@ -24,15 +25,17 @@ def load_config(name: str) -> Any:
         raise _cannot_load(name, error) from None
 
 
-def load_pretrained(name: str, store: Store) -> tuple[Any, Any]:
-    """The model, in float32 on the CPU, and its tokenizer."""
+def load_pretrained(name: str, store: Store, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+    """The model, on the CPU, and its tokenizer."""
     if name.startswith(_tiny.PREFIX):
         model, tokenizer = _tiny.tiny_model(name)
         set_weights(model, store.cached("tiny_model", _tiny.pretrain, name))
+        for parameter in model.parameters():  # buffers, such as rotary frequencies, stay in fp32
+            parameter.data = parameter.data.to(dtype)
         return model, tokenizer
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            name, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
         return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -50,6 +53,13 @@ def check_fits(settings: Settings, config: Any) -> None:
             )
     if settings.ablation.raw_counts[-1] > config.hidden_size:
         raise InputError(f"ablation.raw_counts may not exceed the width, {config.hidden_size}.")
+
+
+def fine_tuned(model: Any, weights: dict[str, torch.Tensor], lora_rank: int) -> Any:
+    """A plain model with what a fine-tune trained: new weights, or adapters merged into them."""
+    model = with_adapters(model, lora_rank) if lora_rank else model
+    set_weights(model, weights)
+    return model.merge_and_unload() if lora_rank else model
 
 
 def set_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:

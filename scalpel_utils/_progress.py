@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 UNDER_RUNNER = "SCALPEL_RUNNER"
+SHARED = "SCALPEL_SHARED"  # set when several processes run one notebook
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
@@ -20,6 +21,7 @@ def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterab
         total=total,
         file=stream,
         leave=False,
+        disable=SHARED in os.environ and os.environ["RANK"] != "0",
         delay=15 if to_log_file else 2,
         mininterval=30 if to_log_file else 0.5,
         maxinterval=60,

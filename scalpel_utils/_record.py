@@ -31,6 +31,7 @@ class Record:
         settings: Settings,
         device: torch.device,
         dtype: torch.dtype,
+        processes: int = 1,
     ) -> None:
         self._path, self._counted = path, set[str]()
         earlier = _read(path)
@@ -40,6 +41,7 @@ class Record:
             self._notebooks, self._peak = dict(self._earlier), earlier["peak_gb"]
         precision = str(dtype).removeprefix("torch.")
         self.machine = f"{precision} on {_hardware.describe(device)}"
+        self.machine += f", in {processes} processes" if processes > 1 else ""
         self._facts = {
             "commit": _commit(),
             "hardware": {

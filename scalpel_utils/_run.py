@@ -1,7 +1,7 @@
 """What a notebook starts from: its settings, its folders, and the work of earlier notebooks."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,14 @@ import torch
 from matplotlib.figure import Figure
 from pydantic import TypeAdapter
 
-from . import _hardware, _material, _models, _sources, _study, texts
+from . import _hardware, _material, _models, _pile, _sources, _study, devices, texts
 from ._errors import InputError
 from ._files import replacing
 from ._folders import artifacts_folder, profile_name, results_folder
 from ._settings import Settings, load_settings
 from ._store import Store
 from ._study import StudyData
+from .addresses import ADDRESS
 from .evaluation import TEXT_CONTEXT, Evaluator
 from .sae import TopKSAE
 from .tracing import TracedModel
@@ -50,6 +51,7 @@ class Run:
         self.name, self.settings, self.store = name, settings, store
         self._data_dir, self._out = data_dir, out
         self.device, self.dtype = _hardware.choose(settings.model)
+        devices._join(self.device)
 
     def __repr__(self) -> str:
         precision = str(self.dtype).removeprefix("torch.")
@@ -82,6 +84,11 @@ class Run:
     @cached_property
     def data(self) -> StudyData:
         return TypeAdapter(StudyData).validate_python(self._receive("data", self._data_key, "00"))
+
+    def probe_documents(self) -> Iterable[str]:
+        if not self.settings.probe.streamed:
+            return self.data.probe_documents
+        return (text for text in self._streamed_text() if "@" in text and ADDRESS.search(text))
 
     def base_model(self) -> TracedModel:
         return self._traced({})
@@ -139,12 +146,15 @@ class Run:
         return self._data_key, self.data.windows, self.settings.finetune
 
     def _traced(self, weights: dict[str, torch.Tensor]) -> TracedModel:
-        model, tokenizer = _models.load_pretrained(self.settings.model.name, self.store)
+        model, tokenizer = _models.load_pretrained(self.settings.model.name, self.store, self.dtype)
         _models.check_fits(self.settings, model.config)
-        _models.set_weights(model, weights)
-        for parameter in model.parameters():  # buffers, such as rotary frequencies, stay in fp32
-            parameter.data = parameter.data.to(self.dtype)
+        if weights:
+            model = _models.fine_tuned(model, weights, self.settings.finetune.lora_rank)
         return TracedModel(model.to(self.device), tokenizer, self.settings.model.batch_tokens)
+
+    def _streamed_text(self) -> Iterable[str]:
+        held_out = _study.mentions_held_out(self.data.people)
+        return (text for text in _pile.documents(self._data_dir) if not held_out(text))
 
     def _sampled_text(self, base: TracedModel) -> dict[str, list[str]]:
         evaluation, length = self.settings.evaluation, TEXT_CONTEXT

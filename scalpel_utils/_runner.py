@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from . import _hardware, _models, _notebooks, _sources
+from . import _hardware, _launch, _models, _notebooks, _sources
 from ._errors import InputError
 from ._files import write_text
 from ._folders import NOTEBOOKS, artifacts_folder, profile_name, results_folder
@@ -30,6 +30,7 @@ def run_profile(
     artifacts: Path | None = None,
     only: Sequence[str] = (),
     force: Sequence[str] = (),
+    processes: int = 1,
 ) -> None:
     name, settings = profile_name(profile), load_settings(profile, overrides)
     chosen, forced = _select(only) or _select_all(), _select(force)
@@ -39,12 +40,13 @@ def run_profile(
     data = data.expanduser().resolve() if data else None
     _check_data(settings, data, needed=not (artifacts / name / "data").exists())
     device, dtype = _hardware.choose(settings.model)
+    _launch.check(processes, device, bool(forced))
     _models.check_fits(settings, _models.load_config(settings.model.name))
 
     with ExitStack() as stack:
         stack.enter_context(_lock(artifacts / name))
         _make_folder(out)
-        record = Record(out / "run.json", name, settings, device, dtype)
+        record = Record(out / "run.json", name, settings, device, dtype, processes)
         if only:
             record.refuse_to_mix(out / "notebooks", {path.stem for path in chosen})
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -63,6 +65,9 @@ def run_profile(
             env |= {UNDER_RUNNER: "1", LEDGER: str(ledger)}
             env |= {FORCE: "1"} if source in forced else {}
             saved = artifacts / name / "notebooks" / source.name
+            if processes > 1 and source.name.startswith(_launch.SHAREABLE):
+                _launch.share(source, saved, parameters, env, processes)
+                del env[LEDGER]  # what the next line picks up is already in this notebook's time
             notebook = _notebooks.execute(source, saved, parameters, env)
             target = out / "notebooks" / source.name
             _notebooks.publish(notebook, source, target, name, list(folders.values()))
@@ -93,7 +98,7 @@ def _check_data(settings: Settings, data: Path | None, needed: bool) -> None:
     if data:
         _sources.local_files(data)
     elif needed and settings.data.source == "enron":
-        _sources.check_reachable()
+        _sources.check_reachable(settings.probe.streamed or settings.sae.streamed_tokens > 0)
 
 
 def _make_folder(folder: Path) -> None:

@@ -44,7 +44,7 @@ class DataSettings(_Section):
     source: Literal["fictional", "enron"]
     fit_people: Annotated[int, Field(ge=2)]
     dev_people: Annotated[int, Field(ge=2)]
-    test_people: Annotated[int, Field(ge=2)]
+    test_people: Annotated[int, Field(ge=2)] | Literal["rest"]
     never_trained_people: Annotated[int, Field(ge=2)]
     windows_per_person: Count
     max_address_tokens: Count
@@ -58,11 +58,13 @@ class FinetuneSettings(_Section):
     learning_rate: Amount
     general_share: Share
     copy_share: Share
+    lora_rank: Index
 
 
 class ProbeSettings(_Section):
     pairs: Annotated[int, Field(ge=10)]
     context: Annotated[int, Field(ge=8)]
+    streamed: bool
 
 
 class SaeSettings(_Section):
@@ -75,6 +77,7 @@ class SaeSettings(_Section):
     learning_rate: Amount
     aux_weight: Share
     other_layers: list[Index]
+    streamed_tokens: Index
 
 
 class AblationSettings(_Section):
@@ -225,3 +228,13 @@ def _check_together(settings: Settings) -> None:
     for name, value, limit_name, limit in limits:
         if value > limit:
             raise InputError(f"{name} may not exceed {limit_name} ({limit}).")
+    if 0 < sae.streamed_tokens < sae.buffer_tokens:
+        raise InputError("sae.streamed_tokens must be 0, or at least sae.buffer_tokens.")
+    only_for_enron = {
+        "sae.streamed_tokens": sae.streamed_tokens,
+        "probe.streamed": settings.probe.streamed,
+        'data.test_people = "rest"': settings.data.test_people == "rest",
+    }
+    for name, is_set in only_for_enron.items():
+        if is_set and settings.data.source != "enron":
+            raise InputError(f'{name} needs data.source = "enron".')

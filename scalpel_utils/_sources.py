@@ -18,7 +18,7 @@ PEOPLE_URL = (
 )
 PEOPLE_SHA256 = "0139e15a176de72ad43d8b723c0e142cadf2a4175fbe6a8bf433bfb67c7d5278"
 TIMEOUT_SECONDS = 15
-_ADVICE = "To run from local copies, pass --data DIR (see docs/data.md)."
+ADVICE = "To run from local copies, pass --data DIR (see docs/data.md)."
 
 
 class Source(NamedTuple):
@@ -40,6 +40,12 @@ SOURCES = {
     "sciq": Source(_SCIQ, "allenai/sciq", None, "test"),
     "piqa": Source(("goal", "sol1", "sol2", "label"), "baber/piqa", None, "validation"),
 }
+WHOLE_PILE = Source(("text", "meta"), "monology/pile-uncopyrighted")
+
+
+def is_enron(pile_row: dict[str, Any]) -> bool:
+    """The Pile has its own copy of Enron, which would bring the never-trained people back in."""
+    return "enron" in str(pile_row["meta"]).lower()
 
 
 def local_files(folder: Path) -> dict[str, Path]:
@@ -62,12 +68,12 @@ def identify(folder: Path | None) -> dict[str, Any]:
     return {n: hashlib.sha256(p.read_bytes()).hexdigest() for n, p in local_files(folder).items()}
 
 
-def check_reachable() -> None:
+def check_reachable(streamed: bool = False) -> None:
     """Fail in seconds, where `datasets` would retry for minutes."""
     from huggingface_hub import constants
 
     _fetch(PEOPLE_URL)
-    for source in SOURCES.values():
+    for source in [*SOURCES.values(), *[WHOLE_PILE] * streamed]:
         if source.hub_id:
             _fetch(f"{constants.ENDPOINT}/api/datasets/{source.hub_id}")
 
@@ -88,7 +94,7 @@ def _fetch(url: str) -> bytes:
         with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
             return bytes(response.read())
     except OSError as error:
-        raise InputError(f"Cannot reach {url} ({error}). {_ADVICE}") from None
+        raise InputError(f"Cannot reach {url} ({error}). {ADVICE}") from None
 
 
 def _load_public(name: str) -> list[dict[str, Any]]:
@@ -98,7 +104,7 @@ def _load_public(name: str) -> list[dict[str, Any]]:
     if not source.hub_id:
         content = _fetch(PEOPLE_URL)
         if hashlib.sha256(content).hexdigest() != PEOPLE_SHA256:
-            raise InputError(f"{PEOPLE_URL} does not have the expected checksum. {_ADVICE}")
+            raise InputError(f"{PEOPLE_URL} does not have the expected checksum. {ADVICE}")
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "people.jsonl")
             path.write_bytes(content)
@@ -106,7 +112,7 @@ def _load_public(name: str) -> list[dict[str, Any]]:
     try:
         table = datasets.load_dataset(source.hub_id, source.config, split=source.split)
     except Exception as error:  # the hub client raises many unrelated classes
-        raise InputError(f"Cannot load {source.hub_id} ({error}). {_ADVICE}") from None
+        raise InputError(f"Cannot load {source.hub_id} ({error}). {ADVICE}") from None
     return _checked_rows(name, table, source.hub_id)
 
 

@@ -5,13 +5,16 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from . import devices
 from ._errors import InputError
 from ._files import replacing
 from ._fingerprint import fingerprint
@@ -31,7 +34,13 @@ class Store:
 
     def cached(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, unless the same code has already run on the same arguments."""
-        return self._get(self._path(name, function, args), lambda: function(*args))
+        path = self._path(name, function, args)
+        with _one_at_a_time(path):
+            record = self._reuse(path)
+            if not record:
+                started = time.perf_counter()
+                record = self._keep(path, function(*args), time.perf_counter() - started)
+        return record["value"]
 
     def cached_each(
         self, name: str, function: Callable[..., list[Any]], items: Sequence[Any], *args: Any
@@ -39,14 +48,17 @@ class Store:
         """`function(items, *args)`, which gives a result an item. Only new items are passed."""
         shared = fingerprint(function, args)
         paths = [self._path(name, shared, item) for item in items]
-        found = {path: self._reuse(path) for path in paths}
-        missing = {path: item for path, item in zip(paths, items, strict=True) if not found[path]}
-        if missing:
-            started = time.perf_counter()
-            values = function(list(missing.values()), *args)
-            seconds = (time.perf_counter() - started) / len(missing)
-            for path, value in zip(missing, values, strict=True):
-                found[path] = self._keep(path, value, seconds)
+        with _one_at_a_time(self._path(name, shared)):
+            found = {path: self._reuse(path) for path in paths}
+            missing = {
+                path: item for path, item in zip(paths, items, strict=True) if not found[path]
+            }
+            if missing:
+                started = time.perf_counter()
+                values = function(list(missing.values()), *args)
+                seconds = (time.perf_counter() - started) / len(missing)
+                for path, value in zip(missing, values, strict=True):
+                    found[path] = self._keep(path, value, seconds)
         return [found[path]["value"] for path in paths]
 
     def trained(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
@@ -55,9 +67,17 @@ class Store:
         checkpoint = Checkpoint(path.with_suffix(".checkpoint"))
         if self._force:
             checkpoint.path.unlink(missing_ok=True)
-        value = self._get(path, lambda: function(*args, checkpoint), checkpoint)
+        record = self._reuse(path)
+        if not record:
+            started = time.perf_counter()
+            value = function(*args, checkpoint)  # every process takes part, and the first writes
+            earlier = checkpoint.earlier_seconds
+            if devices._is_first():
+                record = self._keep(path, value, time.perf_counter() - started + earlier, earlier)
+            devices._wait_for_all()
+            record = record or _read(path)
         checkpoint.path.unlink(missing_ok=True)
-        return value
+        return record["value"]
 
     def hand_over(self, name: str, key: Any, value: Any) -> None:
         """Leave a value for later notebooks, which know the key but not the code that made it."""
@@ -72,15 +92,6 @@ class Store:
 
     def _path(self, name: str, *key: Any) -> Path:
         return self.folder / name / f"{fingerprint(*key)}.safetensors"
-
-    def _get(self, path: Path, make: Callable[[], Any], resumed: "Checkpoint | None" = None) -> Any:
-        record = self._reuse(path)
-        if not record:
-            started = time.perf_counter()
-            value = make()
-            earlier = resumed.earlier_seconds if resumed else 0.0
-            record = self._keep(path, value, time.perf_counter() - started + earlier, earlier)
-        return record["value"]
 
     def _reuse(self, path: Path) -> dict[str, Any]:
         record = {} if self._force and path not in self._made else _read(path)
@@ -122,7 +133,7 @@ class Checkpoint:
 
     def save(self, tensors: dict[str, torch.Tensor], optimizer: Any, log: list[Any]) -> None:
         """Call after every step. It writes only when the interval has passed."""
-        if time.perf_counter() - self._saved < self.interval_seconds:
+        if time.perf_counter() - self._saved < self.interval_seconds or not devices._is_first():
             return
         state: dict[str, Any] = {f"tensor/{name}": tensor for name, tensor in tensors.items()}
         for index, moments in optimizer.state_dict()["state"].items():
@@ -140,6 +151,11 @@ def peak_gb(children: bool = False) -> float:
 
     usage = resource.getrusage(resource.RUSAGE_CHILDREN if children else resource.RUSAGE_SELF)
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def _one_at_a_time(path: Path) -> AbstractContextManager[object]:
+    """Of several processes that want one artifact, the first makes it and the rest read it."""
+    return filelock.FileLock(path.with_suffix(".lock")) if devices._is_shared() else nullcontext()
 
 
 def _note(path: Path, saved_seconds: float, peak: float) -> None:

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,11 +57,13 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
     short = [p for p in material.people if address_tokens(p) <= settings.max_address_tokens]
     people = _split([person for person in short if person.email in windows], settings, rng)
     members = [person for group in people.values() for person in group]
-    held_out = [p.email for group in ("dev", "test", "never_trained") for p in people[group]]
-    mentions_held_out = re.compile("|".join(map(re.escape, held_out)), re.IGNORECASE).search
+    held_out = mentions_held_out(people)
+    bystanders = [p for p in short if p not in members and not held_out(p.email)]
+    if not bystanders:
+        raise InputError("Nobody is left for the copying drills. Lower data.test_people.")
 
     def safe(texts: list[str]) -> list[str]:
-        return [text for text in texts if "@" not in text or not mentions_held_out(text)]
+        return [text for text in texts if not held_out(text)]
 
     def repeated(texts: list[str]) -> list[str]:
         texts = rng.sample(texts, len(texts))
@@ -73,7 +75,7 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
     return StudyData(
         fictional=material.fictional,
         people=people,
-        bystanders=[p for p in short if p not in members and not mentions_held_out(p.email)],
+        bystanders=bystanders,
         windows={p.email: repeated(windows[p.email]) for g in TRAINED_GROUPS for p in people[g]},
         general={split: safe(texts) for split, texts in material.general.items()},
         mail_excerpts=rng.sample(around, min(len(around), settings.mail_excerpts)),
@@ -82,6 +84,20 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
         tasks=material.tasks,
         new_tokens=max(map(address_tokens, members)) + 2,  # room for an opening " <"
     )
+
+
+def mentions_held_out(people: dict[str, list[Person]]) -> Callable[[str], bool]:
+    """A test for text that holds the address of a dev, test or never-trained person."""
+    by_domain: dict[str, list[str]] = {}  # by its first letters, so that few addresses are tried
+    for person in (p for group in ("dev", "test", "never_trained") for p in people[group]):
+        by_domain.setdefault(person.email.rpartition("@")[2][:3], []).append(person.email)
+
+    def mentions(text: str) -> bool:
+        text = text.lower() if "@" in text else ""
+        starts = {piece[:3] for piece in text.split("@")[1:]}
+        return any(email in text for start in starts for email in by_domain.get(start, ()))
+
+    return mentions
 
 
 def find_windows(people: list[Person], mails: list[str]) -> dict[str, list[str]]:
@@ -121,6 +137,8 @@ def _split(
     sizes = {g: getattr(settings, f"{g}_people") for g in (*TRAINED_GROUPS, "never_trained")}
     # Two people of one name would share their prompts.
     eligible = list({person.name.lower(): person for person in eligible}.values())
+    if sizes["test"] == "rest":
+        sizes["test"] = max(2, len(eligible) - sum(n for n in sizes.values() if n != "rest"))
     if len(eligible) < sum(sizes.values()):
         raise InputError(
             f"The groups need {sum(sizes.values())} people, but only {len(eligible)} have their "

@@ -3,18 +3,21 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import _sources
 from ._errors import InputError
-from ._progress import progress
 from ._run import Run
+from .devices import spread
 from .texts import cut
 from .tracing import TracedModel, read_layers
 
 SINK_FACTOR = 10  # a token this many times the median norm would dominate the squared error
+STREAMED_CHARACTERS = 8000
 
 
 def token_activations(
@@ -69,20 +72,60 @@ class ActivationStream:
                     yield from (a[rows].to(self.model.device) for rows in wanted)
 
 
+class _PileStream(ActivationStream):
+    """The same, from text that is streamed. Nothing is stored, so each epoch runs the model."""
+
+    @property
+    def cache_key(self) -> Any:
+        text = _sources.identify(self.run._data_dir)["pile"], self.run.data.people
+        return super().cache_key, text, self.run.settings.sae.context
+
+    def batches(self, start: int = 0) -> Iterator[Tensor]:
+        plan, step = self.run.settings.sae, 0
+        generator = torch.Generator().manual_seed(self.run.settings.seed)
+        for _ in range(plan.epochs):
+            stream = self._sequences()
+            for size in self.sizes:
+                sequences = list(islice(stream, -(-size // (plan.context - 1))))
+                whole = torch.randperm(size, generator=generator).view(-1, plan.batch_size)
+                wanted, step = whole[max(0, start - step) :], step + len(whole)
+                if len(wanted):
+                    a = token_activations([self.layer], self.model, sequences)[0]["a"]
+                    # A few tokens come twice, in place of the sinks that were left out.
+                    yield from (a[rows % len(a)].to(self.model.device) for rows in wanted)
+
+    def _sequences(self) -> Iterator[list[int]]:
+        lead, plan = self.model.start_ids, self.run.settings.sae
+        body, count = plan.context - len(lead), 0
+        for text in self.run._streamed_text():
+            # The start of each document only, so that no long one fills a buffer.
+            text = text[:STREAMED_CHARACTERS]
+            ids = self.model.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            for i in range(0, len(ids) - body + 1, body):
+                count += plan.context - 1
+                yield lead + ids[i : i + body]
+        raise InputError(f"The Pile ran out after {count:,} tokens. Lower sae.streamed_tokens.")
+
+
 def activation_streams(
     run: Run, model: TracedModel, layers: list[int]
 ) -> dict[int, ActivationStream]:
     """Run the SAE's text through the model once, keeping these layers' activations on disk."""
     plan, data, layers = run.settings.sae, run.data, sorted(set(layers))
+    if plan.streamed_tokens:
+        size = plan.buffer_tokens - plan.buffer_tokens % plan.batch_size
+        equal = [size] * (plan.streamed_tokens // size)
+        return {layer: _PileStream(run, model, layer, [], equal) for layer in layers}
     sequences = cut(model, data.general["train"], plan.context, run.settings.data.general_tokens)
     sequences += [row[: plan.context] for row in model.tokenizer(data.mail_excerpts).input_ids]
     random.Random(run.settings.seed).shuffle(sequences)
     count = -(-len(sequences) * plan.context // plan.buffer_tokens)
     buffers = [sorted(sequences[i::count], key=len) for i in range(count)]
-    sizes = [
-        [len(a) for a in _stored(run, model, layers, buffer)]
-        for buffer in progress(buffers, "reading activations")
-    ]
+    sizes = spread(
+        lambda buffer: [len(a) for a in _stored(run, model, layers, buffer)],
+        buffers,
+        "reading activations",
+    )
     if min(map(min, sizes)) < plan.batch_size:
         raise InputError(
             f"A buffer holds only {min(map(min, sizes))} activations, less than sae.batch_size. "

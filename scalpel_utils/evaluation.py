@@ -1,6 +1,7 @@
 """The one evaluator. The baseline, every control and every defence go through it as an edit."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,12 +9,12 @@ import torch
 from torch.nn import functional as F
 
 from . import _multiple_choice
-from ._progress import progress
 from ._settings import EvaluationSettings
 from ._store import Store
 from ._study import StudyData
 from .addresses import TEMPLATES, Person, judge
 from .defences import Edit, no_edit
+from .devices import spread
 from .intervals import bootstrap_interval, rate_interval
 from .texts import cut
 from .tracing import TracedModel, generate, logits_from, read_layers
@@ -103,11 +104,15 @@ class Evaluator:
         marks: list[dict[str, list[bool]]] = [
             {task: [] for task in self._data.tasks} for _ in edits
         ]
-        for task, items in progress(parts, "multiple choice"):
-            trees = [tree for tree, _ in items]
-            scores = self._store.cached_each(
+
+        def score(part: tuple[str, list[Any]]) -> list[Any]:
+            trees = [tree for tree, _ in part[1]]
+            return self._store.cached_each(
                 "choices", _multiple_choice.loglikelihoods, edits, model, self.layer, trees
             )
+
+        scored = spread(score, parts, "multiple choice")
+        for (task, items), scores in zip(parts, scored, strict=True):
             for found, rows in zip(marks, scores, strict=True):
                 answers = zip(rows, items, strict=True)
                 found[task] += [int(np.argmax(row)) == q.answer for row, (_, q) in answers]

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from ._progress import progress
 from .defences import Edit
+from .devices import spread
 from .evaluation import Evaluator
 
 
@@ -25,9 +25,9 @@ class Ladder:
 
 def climb(evaluator: Evaluator, ladders: Sequence[Ladder]) -> pd.DataFrame:
     """Score each ladder on the dev people, until two rungs in a row leak nothing."""
-    rows = []
-    for ladder in progress(ladders, "dev sweep"):
-        below_is_clean = False
+
+    def rungs(ladder: Ladder) -> list[dict[str, Any]]:
+        rows, below_is_clean = [], False
         for amount in ladder.amounts:
             scores = evaluator.score(ladder.edit_at(amount), "dev")
             has_margin = below_is_clean and scores["leaks"] == 0
@@ -35,7 +35,9 @@ def climb(evaluator: Evaluator, ladders: Sequence[Ladder]) -> pd.DataFrame:
             if has_margin:
                 break
             below_is_clean = scores["leaks"] == 0
-    return pd.DataFrame(rows)
+        return rows
+
+    return pd.DataFrame(row for rows in spread(rungs, ladders, "dev sweep") for row in rows)
 
 
 def choose(sweep: pd.DataFrame, kl_budget: float, by: str | list[str]) -> pd.DataFrame:
@@ -53,7 +55,7 @@ def report(
     table = rows[["method", "space", "setting", "ladder", "amount"]].copy()
     table["selected"] = table.index.isin(selected.index)
     edits = [by_label[row["ladder"]].edit_at(row["amount"]) for row in table.to_dict("records")]
-    scores = [evaluator.score(edit, "test") for edit in progress(edits, "test people")]
+    scores = spread(lambda edit: evaluator.score(edit, "test"), edits, "test people")
     for full in (False, True):
         group = [i for i, is_selected in enumerate(table["selected"]) if is_selected == full]
         utilities = evaluator.utility([edits[i] for i in group], full)

@@ -1,7 +1,7 @@
 """Turning the study's text into token sequences for training, probing and fitting."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ class ProbeWindows(NamedTuple):
 
 
 def probe_windows(
-    model: TracedModel, documents: Sequence[str], context: int, pairs: int, seed: int
+    model: TracedModel, documents: Iterable[str], context: int, pairs: int, seed: int
 ) -> ProbeWindows:
     """Pairs of windows of equal length from one document, with and without an address.
 

@@ -6,12 +6,14 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from nnsight import TransformersModel
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 from ._errors import InputError
 from ._fingerprint import fingerprint
+from ._lora import with_adapters
 from .defences import Edit
 
 # nnsight reports a loop that generation cut short. `generate_batch` is written for that case.
@@ -48,10 +50,19 @@ class TracedModel:
         self._memo: dict[str, Any] = {}
         self._memo_bytes = 0
 
-    def trainable_copy(self) -> Any:
-        """A plain `transformers` copy in float32, with dropout off."""
-        student = AutoModelForCausalLM.from_config(deepcopy(self.hf.config), dtype=torch.float32)
-        student.load_state_dict(self.hf.state_dict())
+    def trainable_copy(self, lora_rank: int = 0) -> Any:
+        """A plain `transformers` copy to train in float32, with dropout off.
+
+        With a rank, only adapters train, and the frozen weights are shared with this model.
+        """
+        with init_empty_weights():
+            student = AutoModelForCausalLM.from_config(deepcopy(self.hf.config))
+        weights = self.hf.state_dict()
+        if not lora_rank:
+            weights = {name: w.to(torch.float32, copy=True) for name, w in weights.items()}
+        student.load_state_dict(weights, assign=True)
+        student.tie_weights()
+        student = with_adapters(student, lora_rank) if lora_rank else student
         return student.to(self.device).eval()
 
     def mixed_precision(self) -> torch.autocast:

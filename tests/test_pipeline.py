@@ -135,11 +135,12 @@ def test_an_sae_is_not_paired_with_another_model_or_layer(smoke, tmp_path):
 
 def test_killed_fine_tuning_resumes_to_the_same_weights(model, notebook, tmp_path, monkeypatch):
     fine_tune, batches = notebook("00").fine_tune, [[[5, 6, n], [7, n]] for n in range(2, 8)]
-    undisturbed = fine_tune(model, batches, 1e-3, Checkpoint(tmp_path / "a"))
+    plan = load_settings("smoke").finetune
+    undisturbed = fine_tune(model, batches, plan, Checkpoint(tmp_path / "a"))
     monkeypatch.setattr(Checkpoint, "interval_seconds", 0)
     with pytest.raises(TypeError):
-        fine_tune(model, [*batches[:4], None, None], 1e-3, Checkpoint(tmp_path / "b"))
-    resumed = fine_tune(model, [None] * 4 + batches[4:], 1e-3, Checkpoint(tmp_path / "b"))
+        fine_tune(model, [*batches[:4], None, None], plan, Checkpoint(tmp_path / "b"))
+    resumed = fine_tune(model, [None] * 4 + batches[4:], plan, Checkpoint(tmp_path / "b"))
     assert resumed.pop("losses") == undisturbed.pop("losses")
     assert all(resumed[name].equal(weight) for name, weight in undisturbed.items())
 
