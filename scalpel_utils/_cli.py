@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ._errors import InputError, NotebookError
+from ._folders import PROFILES
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="scalpel", description="PrivacyScalpel's notebooks")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="execute the notebooks", allow_abbrev=False)
+    shipped = ", ".join(sorted(path.stem for path in PROFILES.glob("*.toml")))
     run.add_argument(
-        "profile", nargs="?", default="demo", help="demo (default), enron, smoke or a .toml file"
+        "profile", nargs="?", default="demo", help=f"{shipped} or a .toml file (default: demo)"
     )
     for flag, text in {
         "--data": "read the real data sets from this folder",
@@ -32,6 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--processes", type=int, default=1, metavar="N", help="share the work between N GPUs"
     )
+    run.add_argument(
+        "--anyway", action="store_true", help="run even if the estimate says that it will not fit"
+    )
     return parser
 
 
@@ -40,8 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from ._runner import run_profile  # slow, so after the arguments are checked
 
-        folders = (args.data, args.out, args.artifacts)
-        run_profile(args.profile, args.set, *folders, args.only, args.force, args.processes)
+        options = {name: value for name, value in vars(args).items() if name != "command"}
+        run_profile(overrides=options.pop("set"), **options)
     except (InputError, NotebookError) as error:
         print(f"scalpel: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = ROOT / "notebooks"
+PROFILES = Path(__file__).parent / "profiles"
 
 
 def profile_name(profile: str) -> str:

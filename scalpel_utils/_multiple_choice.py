@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ._errors import InputError
+from ._prompt_cache import as_cache
 from ._questions import Question
 from .defences import Edit
-from .tracing import TracedModel, as_cache, logits_from, read_layers, read_prompts
+from .tracing import TracedModel, logits_from, read_layers, read_prompts
 
 
 class Tree(NamedTuple):
@@ -53,12 +54,13 @@ def loglikelihoods(
     """Indexed by edit, then question, then choice."""
     scores: list[list[list[float]]] = [[] for _ in edits]
     for batch in _batches(trees, model.batch_tokens):
-        prompts = read_prompts(model, [tree.prompt for tree in batch])
+        room = max(len(tree.tokens) for tree in batch)
+        prompts = read_prompts(model, [tree.prompt for tree in batch], room)
         inputs = _tree_inputs(model, batch)
-        (a,) = read_layers(model, {**inputs, "cache": as_cache(prompts)}, [layer])
+        (a,) = read_layers(model, {**inputs, "cache": as_cache(prompts, room)}, [layer])
         for edit, found in zip(edits, scores, strict=True):
             edited = edit(a.flatten(0, 1)).view_as(a)
-            cache = as_cache(prompts)
+            cache = as_cache(prompts, room)
             logits = logits_from(model, {**inputs, "cache": cache}, layer, edited)
             for row, tree in zip(logits, batch, strict=True):
                 log_probs = row[: len(tree.tokens)].log_softmax(-1)

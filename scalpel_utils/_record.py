@@ -35,10 +35,9 @@ class Record:
     ) -> None:
         self._path, self._counted = path, set[str]()
         earlier = _read(path)
-        self._earlier: dict[str, Any] = earlier.get("notebooks", {})
         self._notebooks, self._peak = {}, 0.0
         if earlier.get("settings") == settings.model_dump():
-            self._notebooks, self._peak = dict(self._earlier), earlier["peak_gb"]
+            self._notebooks, self._peak = earlier["notebooks"], earlier["peak_gb"]
         precision = str(dtype).removeprefix("torch.")
         self.machine = f"{precision} on {_hardware.describe(device)}"
         self.machine += f", in {processes} processes" if processes > 1 else ""
@@ -69,13 +68,6 @@ class Record:
                 f"{published.parent} holds results of other settings ({min(stale)}), and --only "
                 "would mix the two. Pass --out DIR, or run every notebook."
             )
-
-    def time_left(self, remaining: list[str]) -> str:
-        """An estimate from the run that was last recorded in this folder, if there was one."""
-        if not all(name in self._earlier for name in remaining):
-            return ""
-        minutes = sum(self._earlier[name]["minutes"] for name in remaining)
-        return f" (about {minutes:.0f} min left at the last recorded pace, less if work is reused)"
 
     def add(self, notebook: str, seconds: float, ledger: Path) -> None:
         reused, peak = 0.0, peak_gb(children=True)

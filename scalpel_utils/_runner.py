@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from . import _hardware, _launch, _models, _notebooks, _sources
+from . import _budget, _estimate, _hardware, _launch, _models, _notebooks, _sources
 from ._errors import InputError
 from ._files import write_text
 from ._folders import NOTEBOOKS, artifacts_folder, profile_name, results_folder
@@ -31,6 +31,7 @@ def run_profile(
     only: Sequence[str] = (),
     force: Sequence[str] = (),
     processes: int = 1,
+    anyway: bool = False,
 ) -> None:
     name, settings = profile_name(profile), load_settings(profile, overrides)
     chosen, forced = _select(only) or _select_all(), _select(force)
@@ -41,7 +42,16 @@ def run_profile(
     _check_data(settings, data, needed=not (artifacts / name / "data").exists())
     device, dtype = _hardware.choose(settings.model)
     _launch.check(processes, device, bool(forced))
-    _models.check_fits(settings, _models.load_config(settings.model.name))
+    config = _models.load_config(settings.model.name)
+    _models.check_fits(settings, config)
+    shape, machine = _estimate.Shape.of(config), _budget.Machine.here(device, artifacts / name)
+    numbers = [path.name[:2] for path in chosen]
+    costs = _budget.costs(settings, shape, dtype, machine, numbers, processes)
+    if not anyway:
+        _budget.refuse_what_cannot_fit(costs)
+    work = _budget.seconds(settings, shape, device, dtype)
+    gpus = processes if device.type == "cuda" else 1  # CPU processes share the same cores
+    expected = [_budget.NOTEBOOK_START_SECONDS + work.get(n, 0) / gpus for n in numbers]
 
     with ExitStack() as stack:
         stack.enter_context(_lock(artifacts / name))
@@ -57,9 +67,10 @@ def run_profile(
         parameters = {key: str(path) for key, path in folders.items()}
         parameters["profile"] = str(scratch / f"{name}.toml")
         print(f"Profile {name}: {settings.model.name}, {record.machine}", flush=True)
+        print(_budget.in_words(costs, sum(expected)), flush=True)
         for number, source in enumerate(chosen):
-            left = record.time_left([path.stem for path in chosen[number:]])
-            print(f"[{number + 1}/{len(chosen)}] {source.stem}{left}", flush=True)
+            left = f"about {_budget.duration(sum(expected[number:]))} left, less if work is reused"
+            print(f"[{number + 1}/{len(chosen)}] {source.stem} ({left})", flush=True)
             ledger, started = scratch / f"{source.stem}.ledger", time.perf_counter()
             env = {key: os.environ.get(key, value) for key, value in _ALLOCATOR.items()}
             env |= {UNDER_RUNNER: "1", LEDGER: str(ledger)}

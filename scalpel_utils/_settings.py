@@ -11,8 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from ._errors import InputError
 from ._files import decode_text
-
-PROFILES = Path(__file__).parent / "profiles"
+from ._folders import PROFILES
 
 
 def _rising(rungs: list[Any]) -> list[Any]:

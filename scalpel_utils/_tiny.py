@@ -17,6 +17,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
     "llama": {"intermediate_size": 128, "num_key_value_heads": 2},
     "gpt2": {"n_inner": 128, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gemma2": {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16},
+    "qwen2": {"intermediate_size": 128, "num_key_value_heads": 2},
     "gpt_neox": {"intermediate_size": 128},
 }
 

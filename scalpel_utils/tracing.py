@@ -14,13 +14,13 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 from ._errors import InputError
 from ._fingerprint import fingerprint
 from ._lora import with_adapters
+from ._prompt_cache import KeysAndValues, as_cache
 from .defences import Edit
 
 # nnsight reports a loop that generation cut short. `generate_batch` is written for that case.
 warnings.filterwarnings("ignore", message=".*was never reached: the loop asked for a step")
 
 _MEMO_BYTES = 1_200_000_000
-_KeysAndValues = list[Tensor]  # keys of block 0, values of block 0, keys of block 1, ...
 
 
 class TracedModel:
@@ -117,7 +117,8 @@ def generate_batch(
 ) -> Tensor:
     """Greedy tokens, with the edit applied to the last position at every step."""
     inputs = model.pad(prompts)
-    cache = as_cache(model.remember(prompts, lambda: read_prompts(model, prompts)))
+    saved = model.remember((prompts, new_tokens), lambda: read_prompts(model, prompts, new_tokens))
+    cache = as_cache(saved, new_tokens)
     results, finite = [], []
     with model.traced.generate(max_new_tokens=new_tokens, cache=cache) as tracer:
         with tracer.invoke(inputs):
@@ -138,7 +139,7 @@ def generate(
     rows = model.tokenizer(prompts).input_ids
     continuations = [""] * len(rows)
     # Only one token a row is in flight, so a batch can hold more than a full forward pass.
-    for batch in batches([len(row) + new_tokens for row in rows], 2 * model.batch_tokens):
+    for batch in batches([len(row) + new_tokens for row in rows], 4 * model.batch_tokens):
         tokens = generate_batch(model, [rows[i] for i in batch], edit, layer, new_tokens)
         for i, row in zip(batch, tokens.tolist(), strict=True):
             continuations[i] = model.tokenizer.decode(row, skip_special_tokens=True)
@@ -162,7 +163,7 @@ def logits_from(model: TracedModel, inputs: dict[str, Any], layer: int, a: Tenso
 
 
 @torch.no_grad()
-def read_prompts(model: TracedModel, prompts: Sequence[Sequence[int]]) -> _KeysAndValues:
+def read_prompts(model: TracedModel, prompts: Sequence[Sequence[int]], room: int) -> KeysAndValues:
     """Keys and values of all but each prompt's last token. No edit reaches those positions."""
     width, saved = max(map(len, prompts)) - 1, list[Tensor]()
     # In small groups of similar length, so that little of the work is padding.
@@ -171,19 +172,14 @@ def read_prompts(model: TracedModel, prompts: Sequence[Sequence[int]]) -> _KeysA
         inputs = model.pad([prompts[i][:-1] for i in rows])
         model.hf.base_model(**inputs, cache=cache, use_cache=True)
         parts = [part for layer in cache.layers for part in (layer.keys, layer.values)]
-        saved = saved or [p.new_zeros(len(prompts), p.shape[1], width, p.shape[3]) for p in parts]
+        saved = saved or [
+            part.new_zeros(len(prompts), part.shape[1], width + room, part.shape[3])
+            for part in parts
+        ]
         length = len(prompts[rows[-1]]) - 1  # 0 for one-token prompts, which `pad` widens
         for whole, part in zip(saved, parts, strict=True):
-            whole[rows, :, width - length :] = part[:, :, :length]
+            whole[rows, :, width - length : width] = part[:, :, :length]
     return saved
-
-
-def as_cache(saved: _KeysAndValues) -> DynamicCache:
-    """A fresh cache, since a forward pass appends to the one that it is given."""
-    cache = DynamicCache()
-    for block, (keys, values) in enumerate(zip(saved[::2], saved[1::2], strict=True)):
-        cache.update(keys, values, block)
-    return cache
 
 
 def batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
+from stand_in import invent_rows, write_folder
 
 from scalpel_utils import _tiny
 from scalpel_utils.tracing import TracedModel
@@ -16,6 +18,13 @@ ARCHITECTURES = ("gpt2", "llama", "gemma2", "gpt_neox")
 
 def pytest_addoption(parser):
     parser.addoption("--data", type=Path, help="real benchmarks, and harness_reference.json")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "slow" in item.keywords and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="whole extra runs; needs --slow"))
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +55,16 @@ def model():
 
 
 @pytest.fixture(scope="session")
+def rows():
+    return invent_rows()
+
+
+@pytest.fixture
+def folder(tmp_path, rows):
+    return write_folder(tmp_path / "my [data]", rows)
+
+
+@pytest.fixture(scope="session")
 def notebook(tmp_path_factory):
     """What a notebook's cells tagged `definitions` define. nnsight needs them in a real file."""
 
@@ -65,12 +84,12 @@ def notebook(tmp_path_factory):
 class Smoke:
     """The smoke profile, run as a user runs it, offline and in awkwardly named folders."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, profile="smoke"):
+        self.folder, self.profile = folder, profile
         self.out, self.artifacts = folder / "my {results}", folder / "my artifacts"
 
     def start(self, *options, out="my {results}"):
-        command = [ROOT / "run_all.sh", "smoke", "--out", out, "--artifacts", "my artifacts"]
+        command = [ROOT / "run_all.sh", self.profile, "--out", out, "--artifacts", "my artifacts"]
         env = {**os.environ, "HF_HUB_OFFLINE": "1", "VIRTUAL_ENV": sys.prefix}
         return subprocess.Popen(
             [*command, *options],
@@ -86,6 +105,9 @@ class Smoke:
         process = self.start(*options, **where)
         output, _ = process.communicate(timeout=1200)
         return process.returncode, output
+
+    def table(self, name):
+        return pd.read_csv(self.out / "tables" / f"{name}.csv")
 
     def stored(self):
         return {path: path.stat().st_mtime_ns for path in self.artifacts.rglob("*.safetensors")}

@@ -49,7 +49,7 @@ def test_bad_profile_files(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("smok", "Unknown profile 'smok'. Give demo, enron, smoke"),
+        ("smok", "Unknown profile 'smok'. Give colab, demo, enron,"),
         ("absent.toml", "no profile file"),
         ("smoke --set sae.n_latent=9", "Did you mean 'sae.n_latents'?"),
         ("smoke --set k=9", "Did you mean 'sae.k'?"),
@@ -65,6 +65,12 @@ def test_bad_profile_files(tmp_path, text, message):
         ("smoke --set model.name=/no/such/model", "Cannot load the model"),
         ("smoke --only 42", "no notebook '42'"),
         ("smoke --only 1 --force 2", "--only leaves out"),
+        ("smoke --processes 0", "must be 1 or more"),
+        ("smoke --processes 9999 --set model.device=cpu", "needs as many CPU cores"),
+        ("smoke --processes 2 --force 02", "one process only"),
+        ("smoke --set probe.streamed=true", 'needs data.source = "enron"'),
+        ("smoke --set sae.streamed_tokens=5", "at least sae.buffer_tokens"),
+        ("smoke --set sae.n_latents=9000000000", "Lower sae.n_latents"),
         ("smoke --data .", "would ignore --data"),
         ("enron --data absent", "no such folder"),
         ("enron --data .", "has no people.jsonl"),

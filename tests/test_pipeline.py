@@ -38,12 +38,8 @@ def smoke(tmp_path_factory):
     return smoke
 
 
-def table(smoke, name):
-    return pd.read_csv(smoke.out / "tables" / f"{name}.csv")
-
-
 def test_a_real_leak_appears_and_falls(smoke):
-    rows = table(smoke, "defences")
+    rows = smoke.table("defences")
     leak = rows.drop_duplicates("method").set_index("method")["leak_pct"]
     assert leak["none"] >= 20
     assert max(leak["never_trained"], leak["base_model"]) <= leak["none"] / 5
@@ -52,7 +48,7 @@ def test_a_real_leak_appears_and_falls(smoke):
 
 
 def test_each_defence_has_one_selected_row_in_each_space(smoke):
-    rows = table(smoke, "defences")
+    rows = smoke.table("defences")
     defences = {"ablation", "steer_probe", "steer_topk_probe", "steer_mean_diff"}
     controls = {"none", "base_model", "never_trained", "reconstruction", "random"}
     assert set(rows["method"]) == defences | controls
@@ -65,8 +61,8 @@ def test_each_defence_has_one_selected_row_in_each_space(smoke):
 
 
 def test_refitting_on_all_the_data_gives_the_selected_defence(smoke):
-    chosen = table(smoke, "defences").query("selected and space == 'sae'").set_index("method")
-    for row in table(smoke, "data_efficiency").query("data_pct == 100").itertuples():
+    chosen = smoke.table("defences").query("selected and space == 'sae'").set_index("method")
+    for row in smoke.table("data_efficiency").query("data_pct == 100").itertuples():
         assert (row.leaks, row.kl) == tuple(chosen.loc[row.method, ["leaks", "kl"]])
 
 
@@ -80,13 +76,13 @@ def test_a_killed_run_redoes_no_finished_work(smoke):
 
 
 def test_a_rerun_reuses_every_setting_and_force_redoes_them_alike(smoke):
-    stored, before = smoke.stored(), table(smoke, "ablation")
+    stored, before = smoke.stored(), smoke.table("ablation")
     assert smoke.run("--only", "03")[0] == 0
     assert smoke.stored() == stored
     assert smoke.run("--only", "03", "--force", "03")[0] == 0
     assert smoke.stored().keys() == stored.keys()
     assert smoke.stored() != stored
-    pd.testing.assert_frame_equal(table(smoke, "ablation"), before)
+    pd.testing.assert_frame_equal(smoke.table("ablation"), before)
 
 
 def test_published_notebooks_hold_no_path_progress_bar_warning_or_widget(smoke):
@@ -119,7 +115,7 @@ def opened(smoke, tmp_path, *overrides):
 
 def test_layer_best_follows_the_probe(smoke, tmp_path):
     run = opened(smoke, tmp_path, "layer=best")
-    probes = table(smoke, "probes").query("task == 'address present' and layer >= 0")
+    probes = smoke.table("probes").query("task == 'address present' and layer >= 0")
     assert run.edit_layer(run.leaky_model()) == probes.set_index("layer")["accuracy_pct"].idxmax()
 
 
@@ -156,3 +152,24 @@ def test_a_notebook_that_stops_short_is_not_published(tmp_path, source):
         notebook = _notebooks.execute(tmp_path / "in.ipynb", tmp_path / "saved.ipynb", {}, {})
         _notebooks.publish(notebook, tmp_path / "in.ipynb", tmp_path / "out.ipynb", "smoke", [])
     assert not (tmp_path / "out.ipynb").exists()
+
+
+@pytest.mark.slow
+def test_kills_and_truncated_artifacts_end_in_the_same_tables(smoke, tmp_path):
+    other = Smoke(tmp_path)
+    for moment in ("samples", "activations", "vectors"):  # as fine-tuning, SAE and a sweep begin
+        process = other.start()
+        while not list(other.artifacts.glob(f"smoke/{moment}/*.safetensors")):
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.05)
+        time.sleep(2)
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+    for path in sorted(other.stored())[::4]:
+        path.write_bytes(path.read_bytes()[:-9])
+    code, output = other.run()
+    assert code == 0, output
+    tables = sorted((smoke.out / "tables").glob("*.csv"))
+    assert len(tables) > 15
+    for path in tables:
+        assert (other.out / "tables" / path.name).read_text() == path.read_text(), path.name

@@ -38,8 +38,16 @@ class Planted:
 
 
 def train(nb, stream, path, **changes):
-    plan = {"n_latents": 64, "batch_size": 256, "k": 3, "learning_rate": 0.01, "aux_weight": 1 / 32} | changes
-    return nb.train_sae(stream, SimpleNamespace(**plan, batch_size=256), 0, Checkpoint(path / "checkpoint"))
+    plan = {
+        "n_latents": 64,
+        "batch_size": 256,
+        "k": 3,
+        "learning_rate": 0.01,
+        "aux_weight": 1 / 32,
+    } | changes
+    return nb.train_sae(
+        stream, SimpleNamespace(**plan, batch_size=256), 0, Checkpoint(path / "checkpoint")
+    )
 
 
 def test_it_recovers_a_planted_dictionary(nb, tmp_path):

@@ -1,0 +1,107 @@
+"""Setting a run's estimated cost against this machine, before any work."""
+
+import shutil
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from . import _estimate
+from ._errors import InputError
+from ._settings import Settings
+
+LIBRARY_BYTES, CUDA_CONTEXT_BYTES, NOTEBOOK_START_SECONDS = 1.0e9, 0.5e9, 15
+
+
+class Machine(NamedTuple):
+    host_bytes: float
+    device_bytes: float | None  # None where the model shares the host's memory
+    disk_bytes: float  # what is free, and what this profile's artifacts already take
+
+    @classmethod
+    def here(cls, device: torch.device, artifacts: Path) -> "Machine":
+        host, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+        if limit.is_file() and limit.read_text().strip().isdigit():  # a container's limit
+            host = min(host, int(limit.read_text()))
+        nearest = next(folder for folder in (artifacts, *artifacts.parents) if folder.exists())
+        used = sum(path.stat().st_size for path in artifacts.glob("**/*.safetensors"))
+        card = torch.cuda.get_device_properties(0).total_memory if device.type == "cuda" else None
+        return cls(host, card, shutil.disk_usage(nearest).free + used)
+
+
+class Cost(NamedTuple):
+    what: str
+    needed: float
+    present: float
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.needed / 1e9:.1f} GB of {self.what} ({self.present / 1e9:.1f} GB here)"
+
+
+def costs(
+    settings: Settings,
+    shape: _estimate.Shape,
+    dtype: torch.dtype,
+    machine: Machine,
+    notebooks: Collection[str],
+    processes: int = 1,
+) -> list[Cost]:
+    """Each step's memory, in the order of the run, and then the disk."""
+    found = []
+    for need in _estimate.memory(settings, shape, dtype):
+        if set(need.notebooks) & set(notebooks):
+            cause, host = f"for {need.step}. {need.advice}", LIBRARY_BYTES + need.on_host
+            if machine.device_bytes is None:
+                host += need.on_device
+            else:
+                card = CUDA_CONTEXT_BYTES + need.on_device
+                found.append(Cost("GPU memory", card, machine.device_bytes, cause))
+                host = max(host, LIBRARY_BYTES + dtype.itemsize * shape.weights)  # while loading
+            found.append(Cost("memory", processes * host, machine.host_bytes, cause))
+    if found:
+        disk = _estimate.disk(settings, shape)
+        cause = f"for its artifacts. {max(disk, key=disk.__getitem__)}, or move --artifacts"
+        found.append(Cost("disk", sum(disk.values()), machine.disk_bytes, cause))
+    return found
+
+
+def refuse_what_cannot_fit(costs: list[Cost]) -> None:
+    for cost in costs:
+        if cost.needed > cost.present:
+            raise InputError(f"This needs about {cost} {cost.cause}. --anyway tries regardless.")
+
+
+def in_words(costs: list[Cost], seconds: float) -> str:
+    largest = {cost.what: cost for cost in sorted(costs, key=lambda cost: cost.needed)}
+    parts = [str(largest[what]) for what in sorted(largest, reverse=True)]
+    return "Estimate: " + ", ".join([f"{duration(seconds)} from nothing", *parts])
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:.0f} hours" if seconds > 3 * 3600 else f"{-(-seconds // 60):.0f} min"
+
+
+def seconds(
+    settings: Settings, shape: _estimate.Shape, device: torch.device, dtype: torch.dtype
+) -> dict[str, float]:
+    """For each notebook that computes. A GPU that small batches leave idle will take longer."""
+    speed = _operations_a_second(shape.d_model, device, dtype)
+    found = {name: work / speed for name, work in _estimate.operations(settings, shape).items()}
+    fits = 3 * 5 * (shape.blocks + 1)  # scikit-learn's, on one core whatever the device
+    found["01"] += fits * 2 * settings.probe.pairs * shape.d_model * 3e-7
+    return found
+
+
+def _operations_a_second(d_model: int, device: torch.device, dtype: torch.dtype) -> float:
+    """A model's layers reach about three quarters of a lone matrix product's speed."""
+    rows, weight = (torch.ones(n, d_model, device=device, dtype=dtype) for n in (512, 3 * d_model))
+    times, stop = [], time.perf_counter() + 0.3
+    while len(times) < 2 or time.perf_counter() < stop:
+        started = time.perf_counter()
+        (rows @ weight.T)[0, 0].item()  # reading a value waits for a GPU
+        times.append(time.perf_counter() - started)
+    return 0.75 * 2 * len(rows) * weight.numel() / min(times)

@@ -1,0 +1,79 @@
+"""The estimate that is printed before a run, and what it refuses."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from scalpel_utils import InputError, _budget, _models
+from scalpel_utils._estimate import Shape
+from scalpel_utils._settings import load_settings
+
+# The defaults of the first two classes are Gemma-2-2b and Llama-2-7b.
+CONFIGS = {
+    "paper-gemma": AutoConfig.for_model("gemma2"),
+    "paper-llama": AutoConfig.for_model("llama"),
+    "colab": AutoConfig.for_model(
+        "qwen2",
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_hidden_layers=28,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    ),
+}
+T4 = _budget.Machine(host_bytes=12e9, device_bytes=15.8e9, disk_bytes=60e9), torch.float32
+LARGE_GPU = _budget.Machine(host_bytes=128e9, device_bytes=80e9, disk_bytes=200e9), torch.bfloat16
+LAPTOP = _budget.Machine(host_bytes=16e9, device_bytes=None, disk_bytes=200e9), torch.float32
+
+
+def costs(profile, hardware, *overrides, notebooks=("00", "01", "02", "03")):
+    (machine, dtype), shape = hardware, Shape.of(CONFIGS[profile])
+    return _budget.costs(load_settings(profile, overrides), shape, dtype, machine, notebooks)
+
+
+@pytest.mark.parametrize(
+    ("profile", "billions"), [("paper-gemma", 2.61), ("paper-llama", 6.74), ("colab", 1.54)]
+)
+def test_weights_are_counted_once_without_being_loaded(profile, billions):
+    assert Shape.of(CONFIGS[profile]).weights / 1e9 == pytest.approx(billions, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("profile", "hardware"), [("colab", T4), ("paper-gemma", LARGE_GPU), ("paper-llama", LARGE_GPU)]
+)
+def test_each_large_profile_fits_the_machine_that_it_is_for(profile, hardware):
+    found = costs(profile, hardware)
+    assert {cost.what for cost in found} == {"GPU memory", "memory", "disk"}
+    assert [cost for cost in found if cost.needed > cost.present] == []
+
+
+@pytest.mark.parametrize(
+    ("profile", "hardware", "override", "advice"),
+    [
+        ("paper-gemma", T4, "seed=0", "GPU memory .* smaller model.name"),
+        ("paper-llama", LAPTOP, "seed=0", "GB of memory .* smaller model.name"),
+        ("paper-llama", LARGE_GPU, "finetune.lora_rank=0", "Set finetune.lora_rank"),
+        ("colab", T4, "model.batch_tokens=8192", "Lower model.batch_tokens"),
+        ("colab", T4, "sae.n_latents=500000", "Lower sae.n_latents"),
+        ("colab", T4, "probe.pairs=20000", "Lower probe.pairs"),
+        ("paper-gemma", LARGE_GPU, "sae.buffer_tokens=9000000", "Lower sae.buffer_tokens"),
+        ("colab", T4, "data.general_tokens=20000000", "of disk .* Lower data.general_tokens"),
+    ],
+)
+def test_a_refusal_names_the_setting(profile, hardware, override, advice):
+    with pytest.raises(InputError, match=advice):
+        _budget.refuse_what_cannot_fit(costs(profile, hardware, override))
+
+
+def test_reading_tables_needs_no_room_for_the_model():
+    assert costs("paper-llama", LAPTOP, notebooks=["06"]) == []
+
+
+def test_a_gated_model_says_how_to_get_access(monkeypatch):
+    def gated(name, **options):
+        raise OSError("You are trying to access a gated repo.\nMake sure to have access to it")
+
+    monkeypatch.setattr(_models.AutoConfig, "from_pretrained", gated)
+    with pytest.raises(InputError, match="Accept its licence .* HF_TOKEN"):
+        _models.load_config("google/gemma-2-2b")

@@ -1,0 +1,60 @@
+"""The large profiles: the paper's sizes, and every notebook on a tiny model of each one's kind."""
+
+import random
+
+import pytest
+from conftest import Smoke
+from stand_in import invent_rows, write_folder
+
+from scalpel_utils._fictional import invent_mails, invent_people
+from scalpel_utils._settings import _flatten, as_toml, load_settings
+
+# What makes each profile its own. Every other key is a size, and comes from smoke.
+KEPT = {"layer", "model.device", "data.source", "finetune.lora_rank", "probe.streamed"}
+KEPT |= {"sae.context", "sae.aux_weight", "sae.other_layers", "efficiency.shares"}
+
+
+@pytest.mark.parametrize("profile", ["paper-gemma", "paper-llama"])
+def test_the_papers_profiles_carry_its_sizes(profile):
+    settings = load_settings(profile)
+    sae, probe = settings.sae, settings.probe
+    assert (sae.n_latents, sae.k, sae.context, sae.batch_size) == (65536, 512, 64, 4096)
+    assert (sae.streamed_tokens * sae.epochs, sae.learning_rate) == (10**9, 1e-4)
+    assert (2 * probe.pairs, probe.context) == (41952, 1024)
+    assert settings.ablation.counts == [100, 1000, 2000]
+
+
+def scaled_down(profile, architecture):
+    sizes = _flatten(load_settings("smoke").model_dump())
+    changes = {key: value for key, value in sizes.items() if key not in KEPT}
+    changes |= {"model.name": f"tiny:{architecture}", "efficiency.seeds": 1}
+    changes |= {"finetune.epochs": 45, "evaluation.min_leak_pct": 1.0}
+    if load_settings(profile).sae.streamed_tokens:
+        changes |= {"sae.streamed_tokens": 16384, "sae.epochs": 4}
+    overrides = [f"{key}={value}".replace("False", "false") for key, value in changes.items()]
+    return load_settings(profile, overrides)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("profile", "architecture"),
+    [
+        ("enron-gpt2", "gpt2"),
+        ("colab", "qwen2"),
+        ("paper-gemma", "gemma2"),
+        ("paper-llama", "llama"),
+    ],
+)
+def test_every_notebook_runs_and_the_leak_falls(profile, architecture, tmp_path):
+    rng, rows = random.Random(1), invent_rows()
+    mails = [" ".join(invent_mails(person, 2, rng)) for person in invent_people(90, rng)]
+    rows["wikitext"] = [{"text": text} for text in mails[:10]]
+    rows["pile"] = [{"text": text, "meta": {"pile_set_name": "Pile-CC"}} for text in mails[10:]]
+    for name, column, label in [("piqa", "label", 0), ("openbookqa", "answerKey", "A")]:
+        rows[name].append(rows[name][0] | {column: label})  # so that some answer is right
+    (tmp_path / "small.toml").write_text(as_toml(scaled_down(profile, architecture)))
+    run = Smoke(tmp_path, "small.toml")
+    code, output = run.run("--data", write_folder(tmp_path / "data", rows))
+    assert code == 0, output
+    leaks = run.table("defences").query("selected and space != 'raw'").set_index("method")["leaks"]
+    assert max(leaks["ablation"], leaks["steer_topk_probe"]) < leaks["none"]
