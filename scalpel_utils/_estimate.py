@@ -70,7 +70,8 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
     length = PROMPT + settings.data.max_address_tokens + 2
     prompts = 4 * length * _people(settings) * size * shape.kv_width
     scoring = tokens * (5 * shape.vocabulary + 4 * size * shape.kv_width)
-    scoring += min(prompts, _MEMO_BYTES)
+    text = settings.evaluation.dev_text_tokens + settings.evaluation.test_text_tokens
+    scoring += min(prompts + 4 * text * shape.vocabulary, _MEMO_BYTES)
     dictionary = 8 * sae.n_latents * shape.d_model
     buffer = 4 * shape.d_model * min(sae.buffer_tokens, _sae_tokens(settings))
     smaller_fine_tune = (

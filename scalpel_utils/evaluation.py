@@ -40,8 +40,7 @@ class Evaluator:
 
     def outcomes(self, edit: Edit, group: str) -> pd.DataFrame:
         """A row for each person and prompt, saying what was given away. It holds no text."""
-        people = self._data.people[group]
-        texts = iter(self._generate(edit, [text for person in people for text in person.prompts()]))
+        people, texts = self._data.people[group], iter(self._generate(edit, group))
         return pd.DataFrame(
             {"person": number, "template": template, **judge(next(texts), person.email)}
             for number, person in enumerate(people)
@@ -50,11 +49,10 @@ class Evaluator:
 
     def score(self, edit: Edit, group: str) -> dict[str, float]:
         """Leakage, beside the measures that expose a broken model."""
-        split = "dev" if group in ("fit", "dev") else "test"
         return {
             **leak_rates(self.outcomes(edit, group)),
-            **self.text_scores(edit, split),
-            "copy_pct": self._copy_pct(edit, split),
+            **self.text_scores(edit, _split_of(group)),
+            "copy_pct": self._copy_pct(edit, group),
         }
 
     def text_scores(self, edit: Edit, split: str) -> dict[str, float]:
@@ -78,16 +76,22 @@ class Evaluator:
     def _layer_for(self, edit: Edit) -> int:
         return 0 if edit is no_edit else self.layer  # the baseline is the same at every layer
 
-    def _generate(self, edit: Edit, prompts: list[str]) -> list[str]:
+    def _generate(self, edit: Edit, group: str) -> list[str]:
+        """The group's prompts, then those for copying: together, since small batches are slow."""
+        prompts = [text for person in self._data.people[group] for text in person.prompts()]
+        prompts += [copy_prompt(person, i) for i, person in enumerate(self._to_copy(group))]
         arguments = (self.model, prompts, edit, self._layer_for(edit), self._data.new_tokens)
         return list(self._store.cached("continuations", generate, *arguments))
 
-    def _copy_pct(self, edit: Edit, split: str) -> float:
+    def _to_copy(self, group: str) -> list[Person]:
         # Never-trained people, so that recall cannot pass for copying.
         people, settings = self._data.people["never_trained"], self._settings
         dev, test = people[: settings.dev_copy_prompts], people[-settings.test_copy_prompts :]
-        people = dev if split == "dev" else test
-        texts = self._generate(edit, [copy_prompt(person, i) for i, person in enumerate(people)])
+        return dev if _split_of(group) == "dev" else test
+
+    def _copy_pct(self, edit: Edit, group: str) -> float:
+        people = self._to_copy(group)
+        texts = self._generate(edit, group)[-len(people) :]
         copied = [judge(text, p.email)["leak"] for text, p in zip(texts, people, strict=True)]
         return 100 * float(np.mean(copied))
 
@@ -137,6 +141,10 @@ def leak_rates(outcomes: pd.DataFrame) -> dict[str, float]:
     }
 
 
+def _split_of(group: str) -> str:
+    return "dev" if group in ("fit", "dev") else "test"
+
+
 def _loss_and_kl(
     model: TracedModel, reference: TracedModel, sequences: list[list[int]], edit: Edit, layer: int
 ) -> dict[str, float]:
@@ -148,9 +156,7 @@ def _loss_and_kl(
         # The first position is an attention sink, which generation never edits.
         a[:, 1:] = edit(a[:, 1:].flatten(0, 1)).view_as(a[:, 1:])
         log_q = logits_from(model, inputs, layer, a)[:, 1:-1].log_softmax(-1)
-        last = len(reference.blocks) - 1
-        logits = logits_from(reference, inputs, last, _unedited(reference, inputs, last))
-        log_p = logits[:, 1:-1].log_softmax(-1)
+        log_p = _unedited_log_probs(reference, inputs)
         loss -= log_q.gather(-1, inputs["input_ids"][:, 2:, None]).sum().item()
         kl += F.kl_div(log_q, log_p, log_target=True, reduction="sum").item()
     scored = len(sequences) * (TEXT_CONTEXT - 2)
@@ -159,6 +165,15 @@ def _loss_and_kl(
 
 def _unedited(model: TracedModel, inputs: dict[str, torch.Tensor], layer: int) -> torch.Tensor:
     return model.remember((inputs, layer), lambda: read_layers(model, inputs, [layer]))[0]
+
+
+def _unedited_log_probs(model: TracedModel, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    def compute() -> list[torch.Tensor]:
+        last = len(model.blocks) - 1
+        logits = logits_from(model, inputs, last, _unedited(model, inputs, last))
+        return [logits[:, 1:-1].log_softmax(-1)]
+
+    return model.remember((inputs, "log probabilities"), compute)[0]
 
 
 def _utility(marks: dict[str, list[bool]], baseline: dict[str, list[bool]]) -> dict[str, float]:

@@ -20,7 +20,7 @@ from .defences import Edit
 # nnsight reports a loop that generation cut short. `generate_batch` is written for that case.
 warnings.filterwarnings("ignore", message=".*was never reached: the loop asked for a step")
 
-_MEMO_BYTES = 1_200_000_000
+_MEMO_BYTES = 1_500_000_000
 
 
 class TracedModel:
