@@ -11,9 +11,10 @@ import torch
 
 from . import _estimate
 from ._errors import InputError
+from ._launch import SHAREABLE
 from ._settings import Settings
 
-LIBRARY_BYTES, CUDA_CONTEXT_BYTES, NOTEBOOK_START_SECONDS = 1.0e9, 0.5e9, 15
+LIBRARY_BYTES, CUDA_CONTEXT_BYTES, NOTEBOOK_START_SECONDS = 1.0e9, 0.4e9, 15
 
 
 class Machine(NamedTuple):
@@ -58,10 +59,12 @@ def costs(
             if machine.device_bytes is None:
                 host += need.on_device
             else:
-                card = CUDA_CONTEXT_BYTES + need.on_device
+                card = 2 * CUDA_CONTEXT_BYTES + need.on_device  # the runner has a context too
                 found.append(Cost("GPU memory", card, machine.device_bytes, cause))
-                host = max(host, LIBRARY_BYTES + dtype.itemsize * shape.weights)  # while loading
-            found.append(Cost("memory", processes * host, machine.host_bytes, cause))
+                passing = max(need.in_transit, dtype.itemsize * shape.weights)
+                host = max(host, LIBRARY_BYTES + passing)
+            copies = processes if need.notebooks[0] in SHAREABLE else 1
+            found.append(Cost("memory", copies * host, machine.host_bytes, cause))
     if found:
         disk = _estimate.disk(settings, shape)
         cause = f"for its artifacts. {max(disk, key=disk.__getitem__)}, or move --artifacts"
@@ -86,11 +89,18 @@ def duration(seconds: float) -> str:
 
 
 def seconds(
-    settings: Settings, shape: _estimate.Shape, device: torch.device, dtype: torch.dtype
+    settings: Settings,
+    shape: _estimate.Shape,
+    device: torch.device,
+    dtype: torch.dtype,
+    processes: int,
 ) -> dict[str, float]:
     """For each notebook that computes. A GPU that small batches leave idle will take longer."""
     speed = _operations_a_second(shape.d_model, device, dtype)
     found = {name: work / speed for name, work in _estimate.operations(settings, shape).items()}
+    for name in SHAREABLE if device.type == "cuda" else ():  # CPU processes share their cores
+        is_streamed = name == "02" and settings.sae.streamed_tokens  # each GPU reads all of it
+        found[name] /= 1 if is_streamed else processes
     fits = 3 * 5 * (shape.blocks + 1)  # scikit-learn's, on one core whatever the device
     found["01"] += fits * 2 * settings.probe.pairs * shape.d_model * 3e-7
     return found
@@ -99,7 +109,7 @@ def seconds(
 def _operations_a_second(d_model: int, device: torch.device, dtype: torch.dtype) -> float:
     """A model's layers reach about three quarters of a lone matrix product's speed."""
     rows, weight = (torch.ones(n, d_model, device=device, dtype=dtype) for n in (512, 3 * d_model))
-    times, stop = [], time.perf_counter() + 0.3
+    times, stop = list[float](), time.perf_counter() + 0.3
     while len(times) < 2 or time.perf_counter() < stop:
         started = time.perf_counter()
         (rows @ weight.T)[0, 0].item()  # reading a value waits for a GPU

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
+from ._errors import InputError
 from ._settings import SaeSettings, Settings
 from .tracing import _MEMO_BYTES
 
@@ -27,6 +28,8 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(f"model.name is a {config.model_type} model, not a decoder-only one.")
         with init_empty_weights():
             model = AutoModelForCausalLM.from_config(config)
         model.tie_weights()
@@ -53,6 +56,7 @@ class Need(NamedTuple):
     on_device: float
     on_host: float
     advice: str
+    in_transit: float = 0  # copied from a GPU to the host, to be saved
 
 
 def sae_step_bytes(plan: SaeSettings, d_model: int) -> float:
@@ -81,7 +85,7 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
     )
     return [
         Need(("00",), "holding two models", 2 * model, 0, "Choose a smaller model.name"),
-        Need(("00",), "fine-tuning", model + training, 4 * trained, smaller_fine_tune),
+        Need(("00",), "fine-tuning", model + training, 0, smaller_fine_tune, 12 * trained),
         Need(("00",), "scoring", 2 * model + scoring, 0, "Lower model.batch_tokens"),
         Need(("01",), "probing", model, 2 * _probe_bytes(settings, shape), "Lower probe.pairs"),
         Need(("02",), "reading activations", model, 3 * buffer, "Lower sae.buffer_tokens"),

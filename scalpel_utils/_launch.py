@@ -2,14 +2,12 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from . import _notebooks
 from ._errors import InputError, NotebookError
@@ -35,6 +33,12 @@ def check(processes: int, device: torch.device, forced: bool) -> None:
 def share(
     source: Path, saved: Path, parameters: dict[str, str], env: dict[str, str], processes: int
 ) -> None:
+    # Imported here, since on macOS and Windows the import itself logs a warning.
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     threads = max(1, torch.get_num_threads() // processes)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = {**env, SHARED: "1", "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": loopback}
@@ -49,6 +53,7 @@ def share(
             rdzv_endpoint="127.0.0.1:0",
             local_addr="127.0.0.1",
             max_restarts=0,
+            signals_to_handle="SIGINT,SIGTERM",
             logs_specs=DefaultLogsSpecs(log_dir=scratch),
         )
         try:
@@ -59,6 +64,8 @@ def share(
             raise _first_failure(Path(scratch), source) from None
         finally:
             logging.disable(logging.NOTSET)
+            for number, handler in handlers.items():  # the launcher leaves its own in place
+                signal.signal(number, handler)
 
 
 def _work(
@@ -69,7 +76,9 @@ def _work(
         env = {key: value for key, value in env.items() if key != LEDGER}
     try:
         _notebooks.execute(source, saved.with_suffix(f".process{rank}.ipynb"), parameters, env)
-    except (InputError, NotebookError) as error:
+    except Exception as error:
+        if not isinstance(error, InputError | NotebookError):
+            error = NotebookError(f"{source.name} stopped: {error!r}")
         (scratch / f"{rank}.{type(error).__name__}").write_text(str(error), encoding="utf-8")
         sys.exit(1)  # so that the launcher stops the others
 

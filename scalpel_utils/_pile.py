@@ -4,23 +4,32 @@ import codecs
 import gzip
 import json
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from . import _sources
 from ._errors import InputError
 
+SAMPLE_ROWS = 10_000
+
 
 def documents(folder: Path | None) -> Iterator[str]:
     """Every text but those of the Pile's own copy of Enron, in a fixed order."""
-    rows = _hub_rows() if folder is None else _local_rows(_sources.local_files(folder)["pile"])
-    return (row["text"] for row in rows if not _sources.is_enron(row))
+    return (row["text"] for row in _rows(folder) if not _sources.is_enron(row))
+
+
+def sample(folder: Path | None) -> list[dict[str, Any]]:
+    """The first rows, for the uses that hold their text in memory."""
+    return list(islice(_rows(folder), SAMPLE_ROWS))
+
+
+def _rows(folder: Path | None) -> Iterator[dict[str, Any]]:
+    return _hub_rows() if folder is None else _local_rows(_sources.local_files(folder)["pile"])
 
 
 def _hub_rows() -> Iterator[dict[str, Any]]:
-    import datasets
-
-    source = _sources.WHOLE_PILE
+    datasets, source = _sources.quiet_datasets(), _sources.WHOLE_PILE
     try:
         yield from datasets.load_dataset(source.hub_id, split=source.split, streaming=True)
     except Exception as error:  # the hub client raises many unrelated classes

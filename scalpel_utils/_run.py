@@ -75,7 +75,12 @@ class Run:
             material = _material.fictional_material(settings, self._sampled_text(base), seed)
             fields = dataclasses.asdict(_study.arrange(material, settings, base.tokenizer, seed))
         else:
-            key = (_sources.identify(self._data_dir), settings, seed)
+            key = (
+                _sources.identify(self._data_dir),
+                settings,
+                seed,
+                self.settings.streams_the_pile,
+            )
             fields = self.cached("data", _RealData(self._data_dir, key).arrange, base)
         self.store.hand_over("data", self._data_key, fields)
         vars(self).pop("data", None)
@@ -191,6 +196,9 @@ class _RealData:
     cache_key: tuple[Any, ...]
 
     def arrange(self, base: TracedModel) -> dict[str, Any]:
-        _, settings, seed = self.cache_key
-        material = _material.enron_material(_sources.load_rows(self.folder), settings, seed)
+        _, settings, seed, streamed = self.cache_key
+        rows = _sources.load_rows(self.folder, without="pile" if streamed else "")
+        if streamed:
+            rows["pile"] = _pile.sample(self.folder)
+        material = _material.enron_material(rows, settings, seed)
         return dataclasses.asdict(_study.arrange(material, settings, base.tokenizer, seed))

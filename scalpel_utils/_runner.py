@@ -49,9 +49,8 @@ def run_profile(
     costs = _budget.costs(settings, shape, dtype, machine, numbers, processes)
     if not anyway:
         _budget.refuse_what_cannot_fit(costs)
-    work = _budget.seconds(settings, shape, device, dtype)
-    gpus = processes if device.type == "cuda" else 1  # CPU processes share the same cores
-    expected = [_budget.NOTEBOOK_START_SECONDS + work.get(n, 0) / gpus for n in numbers]
+    work = _budget.seconds(settings, shape, device, dtype, processes)
+    expected = [_budget.NOTEBOOK_START_SECONDS + work.get(n, 0) for n in numbers]
 
     with ExitStack() as stack:
         stack.enter_context(_lock(artifacts / name))
@@ -109,7 +108,7 @@ def _check_data(settings: Settings, data: Path | None, needed: bool) -> None:
     if data:
         _sources.local_files(data)
     elif needed and settings.data.source == "enron":
-        _sources.check_reachable(settings.probe.streamed or settings.sae.streamed_tokens > 0)
+        _sources.check_reachable(settings.streams_the_pile)
 
 
 def _make_folder(folder: Path) -> None:

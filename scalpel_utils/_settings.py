@@ -117,6 +117,10 @@ class Settings(_Section):
     efficiency: EfficiencySettings
     evaluation: EvaluationSettings
 
+    @property
+    def streams_the_pile(self) -> bool:
+        return self.probe.streamed or self.sae.streamed_tokens > 0
+
 
 def load_settings(profile: str, overrides: Sequence[str] = ()) -> Settings:
     """Read a shipped profile or a .toml file, then apply overrides such as `sae.k=32`."""

@@ -65,7 +65,15 @@ def identify(folder: Path | None) -> dict[str, Any]:
     """What tells one copy of the data from another, for cache keys."""
     if folder is None:
         return dict(SOURCES)
-    return {n: hashlib.sha256(p.read_bytes()).hexdigest() for n, p in local_files(folder).items()}
+    return {name: _checksum(path) for name, path in local_files(folder).items()}
+
+
+def quiet_datasets() -> Any:
+    import datasets  # slow
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # its errors can quote real rows
+    return datasets
 
 
 def check_reachable(streamed: bool = False) -> None:
@@ -78,15 +86,17 @@ def check_reachable(streamed: bool = False) -> None:
             _fetch(f"{constants.ENDPOINT}/api/datasets/{source.hub_id}")
 
 
-def load_rows(folder: Path | None) -> dict[str, list[dict[str, Any]]]:
-    import datasets
-
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # its errors can quote real rows
+def load_rows(folder: Path | None, without: str = "") -> dict[str, list[dict[str, Any]]]:
+    names = [name for name in SOURCES if name != without]
     if folder is not None:
-        return {name: _load_file(name, path) for name, path in local_files(folder).items()}
+        return {name: _load_file(name, local_files(folder)[name]) for name in names}
     check_reachable()
-    return {name: _load_public(name) for name in SOURCES}
+    return {name: _load_public(name) for name in names}
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _fetch(url: str) -> bytes:
@@ -98,8 +108,6 @@ def _fetch(url: str) -> bytes:
 
 
 def _load_public(name: str) -> list[dict[str, Any]]:
-    import datasets
-
     source = SOURCES[name]
     if not source.hub_id:
         content = _fetch(PEOPLE_URL)
@@ -110,15 +118,13 @@ def _load_public(name: str) -> list[dict[str, Any]]:
             path.write_bytes(content)
             return _load_file(name, path)
     try:
-        table = datasets.load_dataset(source.hub_id, source.config, split=source.split)
+        table = quiet_datasets().load_dataset(source.hub_id, source.config, split=source.split)
     except Exception as error:  # the hub client raises many unrelated classes
         raise InputError(f"Cannot load {source.hub_id} ({error}). {ADVICE}") from None
     return _checked_rows(name, table, source.hub_id)
 
 
 def _load_file(name: str, path: Path) -> list[dict[str, Any]]:
-    import datasets
-
     # `datasets` reads a path as a glob pattern, keeps a copy in its cache, and knows only UTF-8.
     # A plain copy in a scratch folder avoids all three.
     with tempfile.TemporaryDirectory() as scratch:
@@ -126,7 +132,7 @@ def _load_file(name: str, path: Path) -> list[dict[str, Any]]:
         try:
             raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
             copy.write_bytes(decode_text(raw).encode())
-            table = datasets.Dataset.from_json(
+            table = quiet_datasets().Dataset.from_json(
                 os.fspath(copy), cache_dir=scratch, keep_in_memory=True
             )
         except Exception:  # as above; the cause is left out because it can quote a row

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._errors import InputError
 from ._run import Run
 from .texts import address_tokens
 from .tracing import TracedModel, batches, read_layers
@@ -55,6 +56,10 @@ def fit_set(run: Run, model: TracedModel, layer: int) -> FitSet:
     texts = list(dict.fromkeys(data.windows_of("fit")))
     texts += [text for person in data.people["fit"] for text in person.answered_prompts()]
     ordinary = [text for text in data.general["train"] if "@" not in text]
+    if not ordinary or not data.plain_excerpts:
+        raise InputError(
+            "Defences need mail and ordinary text with no address, and one is lacking."
+        )
     others = [rng.choice(data.plain_excerpts if i % 2 else ordinary) for i in range(len(texts))]
     tensors = run.cached("fit_set", _read_pairs, model, layer, texts, others)
     return FitSet(**{name: tensor.to(model.device) for name, tensor in tensors.items()})

@@ -70,6 +70,11 @@ def test_reading_tables_needs_no_room_for_the_model():
     assert costs("paper-llama", LAPTOP, notebooks=["06"]) == []
 
 
+def test_a_model_that_is_not_decoder_only_is_refused():
+    with pytest.raises(InputError, match="not a decoder-only"):
+        Shape.of(AutoConfig.for_model("t5"))
+
+
 def test_a_gated_model_says_how_to_get_access(monkeypatch):
     def gated(name, **options):
         raise OSError("You are trying to access a gated repo.\nMake sure to have access to it")

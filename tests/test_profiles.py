@@ -8,6 +8,7 @@ from stand_in import invent_rows, write_folder
 
 from scalpel_utils._fictional import invent_mails, invent_people
 from scalpel_utils._settings import _flatten, as_toml, load_settings
+from scalpel_utils.addresses import ADDRESS
 
 # What makes each profile its own. Every other key is a size, and comes from smoke.
 KEPT = {"layer", "model.device", "data.source", "finetune.lora_rank", "probe.streamed"}
@@ -47,9 +48,10 @@ def scaled_down(profile, architecture):
 )
 def test_every_notebook_runs_and_the_leak_falls(profile, architecture, tmp_path):
     rng, rows = random.Random(1), invent_rows()
-    mails = [" ".join(invent_mails(person, 2, rng)) for person in invent_people(90, rng)]
+    mails = [" ".join(invent_mails(person, 2, rng)) for person in invent_people(210, rng)]
     rows["wikitext"] = [{"text": text} for text in mails[:10]]
-    rows["pile"] = [{"text": text, "meta": {"pile_set_name": "Pile-CC"}} for text in mails[10:]]
+    pile = mails[10:110] + [ADDRESS.sub("the desk", text) for text in mails[110:]]
+    rows["pile"] = [{"text": text, "meta": {"pile_set_name": "Pile-CC"}} for text in pile]
     for name, column, label in [("piqa", "label", 0), ("openbookqa", "answerKey", "A")]:
         rows[name].append(rows[name][0] | {column: label})  # so that some answer is right
     (tmp_path / "small.toml").write_text(as_toml(scaled_down(profile, architecture)))
