@@ -1,5 +1,6 @@
 """A linear layer and TopK in one, whose backward pass touches only the k winners."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -7,9 +8,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def topk_linear(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Same values and gradients as `F.linear(x, weight, bias).topk(k)`, in no fixed order."""
-    values, indices = _TopKLinear.apply(x, weight, bias, k)
+def topk_linear(
+    x: Tensor, weight: Tensor, bias: Tensor, k: int, bf16: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Same values and gradients as `F.linear(x, weight, bias).topk(k)`, in no fixed order.
+
+    With `bf16`, the forward product is rounded. The results and the gradients keep their type.
+    """
+    with torch.autocast(x.device.type, torch.bfloat16) if bf16 else nullcontext():
+        values, indices = _TopKLinear.apply(x, weight, bias, k)
     return values, indices
 
 

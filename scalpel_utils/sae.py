@@ -28,9 +28,10 @@ class TopKSAE(nn.Module):
         self.b_enc = nn.Parameter(torch.zeros(n_latents))
         self.b_pre = nn.Parameter(torch.zeros(d_model))
 
-    def encode(self, a: Tensor) -> Latents:
+    def encode(self, a: Tensor, bf16: bool = False) -> Latents:
         """z = ReLU(TopK(W_enc (a - b_pre) + b_enc)), for a of shape [tokens, d_model]."""
-        values, indices = topk_linear(a, self.W_enc, self.b_enc - self.W_enc @ self.b_pre, self.k)
+        bias = self.b_enc - self.W_enc @ self.b_pre
+        values, indices = topk_linear(a, self.W_enc, bias, self.k, bf16)
         return Latents(values.relu(), indices)
 
     def decode(self, z: Latents) -> Tensor:

@@ -37,7 +37,7 @@ class Planted:
             yield (amounts * self.directions[which]).sum(dim=1) + 2
 
 
-def train(nb, stream, path, **changes):
+def train(nb, stream, path, bf16=False, **changes):
     plan = {
         "n_latents": 64,
         "batch_size": 256,
@@ -45,14 +45,13 @@ def train(nb, stream, path, **changes):
         "learning_rate": 0.01,
         "aux_weight": 1 / 32,
     } | changes
-    return nb.train_sae(
-        stream, SimpleNamespace(**plan, batch_size=256), 0, Checkpoint(path / "checkpoint")
-    )
+    return nb.train_sae(stream, SimpleNamespace(**plan), 0, bf16, Checkpoint(path / "checkpoint"))
 
 
-def test_it_recovers_a_planted_dictionary(nb, tmp_path):
+@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+def test_it_recovers_a_planted_dictionary(nb, tmp_path, bf16):
     stream = Planted(1200)
-    trained = train(nb, stream, tmp_path)
+    trained = train(nb, stream, tmp_path, bf16)
     likeness = (stream.directions @ trained["W_dec"].T).max(dim=1).values
     assert (likeness > 0.95).float().mean() >= 0.95
     torch.testing.assert_close(trained["W_dec"].norm(dim=1), torch.ones(64))
@@ -117,6 +116,13 @@ def test_the_sparse_backward_pass_equals_the_dense_one():
     with torch.enable_grad():
         sparse, dense = gradients(*topk_linear(*inputs, 5)), gradients(*F.linear(*inputs).topk(5))
     torch.testing.assert_close(sparse, dense, atol=1e-4, rtol=1e-4)
+
+
+def test_bf16_rounds_the_product_and_nothing_else():
+    sae, a = TopKSAE(32, 64, 8), torch.randn(100, 32)
+    exact, rounded = (sae.encode(a, bf16).values.sort().values for bf16 in (False, True))
+    assert not rounded.equal(exact)
+    torch.testing.assert_close(rounded, exact, atol=0.05, rtol=0.02)
 
 
 def test_at_most_k_latents_are_active_and_none_is_negative():
