@@ -76,6 +76,7 @@ class Record:
             if artifact not in self._counted:
                 self._counted.add(artifact)
                 reused, peak = reused + saved_seconds, max(peak, artifact_peak)
+        self._facts["commit"] = _commit()  # each notebook reads the code afresh
         self._notebooks[notebook] = {
             "minutes": round((seconds + reused) / 60, 2),
             "reused_minutes": round(reused / 60, 2),
