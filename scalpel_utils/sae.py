@@ -30,8 +30,7 @@ class TopKSAE(nn.Module):
 
     def encode(self, a: Tensor, bf16: bool = False) -> Latents:
         """z = ReLU(TopK(W_enc (a - b_pre) + b_enc)), for a of shape [tokens, d_model]."""
-        bias = self.b_enc - self.W_enc @ self.b_pre
-        values, indices = topk_linear(a, self.W_enc, bias, self.k, bf16)
+        values, indices = topk_linear(a, self.W_enc, self.b_enc, self.k, self.b_pre, bf16)
         return Latents(values.relu(), indices)
 
     def decode(self, z: Latents) -> Tensor:

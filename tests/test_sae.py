@@ -106,16 +106,20 @@ def test_text_past_the_training_context_gets_a_warning(nb):
     assert "25.0% of" in nb.context_warning([10, 64, 65, 3], context=64)[0]
 
 
-def test_the_sparse_backward_pass_equals_the_dense_one():
-    inputs = [torch.randn(shape, requires_grad=True) for shape in [(40, 8), (200, 8), (200,)]]
-    weights = torch.randn(200)
+@pytest.mark.parametrize(("n_latents", "k"), [(200, 5), (400, 5), (201, 5), (200, 50)])
+def test_the_fast_encoder_equals_the_dense_one_in_values_and_gradients(n_latents, k):
+    shapes = [(40, 8), (n_latents, 8), (n_latents,), (8,)]
+    x, weight, bias, centre = inputs = [torch.randn(s, requires_grad=True) for s in shapes]
+    importance = torch.randn(n_latents)
 
-    def gradients(values, indices):
-        return torch.autograd.grad((values.square() * weights[indices]).sum(), inputs)
+    def results(values, indices):
+        gradients = torch.autograd.grad((values.square() * importance[indices]).sum(), inputs)
+        return torch.zeros(40, n_latents).scatter(1, indices, values), *gradients
 
     with torch.enable_grad():
-        sparse, dense = gradients(*topk_linear(*inputs, 5)), gradients(*F.linear(*inputs).topk(5))
-    torch.testing.assert_close(sparse, dense, atol=1e-4, rtol=1e-4)
+        fast = results(*topk_linear(x, weight, bias, k, centre))
+        dense = results(*F.linear(x - centre, weight, bias).topk(k))
+    torch.testing.assert_close(fast, dense, atol=1e-3, rtol=1e-4)
 
 
 def test_bf16_rounds_the_product_and_nothing_else():
