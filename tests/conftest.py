@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -7,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from notebook_code import definitions
 from stand_in import invent_rows, write_folder
 
 from scalpel_utils import _tiny
@@ -66,19 +66,7 @@ def folder(tmp_path, rows):
 
 @pytest.fixture(scope="session")
 def notebook(tmp_path_factory):
-    """What a notebook's cells tagged `definitions` define. nnsight needs them in a real file."""
-
-    def load(number):
-        (source,) = (ROOT / "notebooks").glob(f"{number}_*.ipynb")
-        cells = json.loads(source.read_text(encoding="utf-8"))["cells"]
-        tagged = [cell for cell in cells if "definitions" in cell["metadata"].get("tags", [])]
-        path = tmp_path_factory.mktemp("notebook") / f"{source.stem}.py"
-        path.write_text("\n\n".join("".join(cell["source"]) for cell in tagged), encoding="utf-8")
-        module = type(sys)(source.stem)
-        exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
-        return module
-
-    return load
+    return lambda number: definitions(number, tmp_path_factory.mktemp("notebook"))
 
 
 class Smoke:

@@ -1,0 +1,59 @@
+"""Run the benchmarks: `python tests/benchmarks [TASK ...] [--data DIR]`. See docs/speed.md."""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from scalpel_utils import InputError
+
+HERE = Path(__file__).resolve().parent
+PEERS = {
+    "sae_step": ["sparsify", "sae_lens"],
+    "utility_sweep": ["lm_eval"],
+    "defended_generation": [],
+    "ten_times": [],
+    "paper_sae": [],
+}
+
+
+def save(rows, path):
+    """Replace these tasks' rows, and keep the others."""
+    table = pd.DataFrame(rows)
+    print(table.to_string(index=False, float_format="{:.4g}".format), flush=True)
+    if path.exists():
+        earlier = pd.read_csv(path)
+        table = pd.concat([earlier[~earlier["task"].isin(table["task"])], table])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = table.sort_values("task", kind="stable")
+    table.to_csv(path, index=False, float_format="%.5g", lineterminator="\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python tests/benchmarks", allow_abbrev=False)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(PEERS)}; or all")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="local copies of the data sets")
+    parser.add_argument("--out", type=Path, metavar="DIR", default=HERE.parents[1] / "results")
+    args = parser.parse_args()
+    tasks = args.tasks or list(PEERS)
+    for task in tasks:
+        if task not in PEERS:
+            parser.error(f"There is no task {task!r}. Give any of {', '.join(PEERS)}.")
+        if missing := [peer for peer in PEERS[task] if not importlib.util.find_spec(peer)]:
+            parser.error(f"{task} needs {missing[0]}: pip install -r {HERE / 'requirements.txt'}")
+    sys.path.append(str(HERE.parent))
+    from bench import in_new_process
+
+    for task in tasks:
+        module = importlib.import_module(task)
+        try:
+            save(in_new_process(module.measure, args.data), args.out / module.TABLE)
+        except InputError as error:
+            parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""What the benchmarks share: a fresh process, the model, real text, and a row of results."""
+
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+from notebook_code import definitions
+
+from scalpel_utils import _sources, start
+from scalpel_utils._runner import _ALLOCATOR
+from scalpel_utils._settings import as_toml, load_settings
+from scalpel_utils._store import Checkpoint
+
+LAYER = 9
+
+
+def in_new_process(function, data, *args):
+    """`function(bench, *args)`, with its own peak memory and a real run's allocator settings."""
+    os.environ.update(_ALLOCATOR, SPARSIFY_DISABLE_TRITON="1", TQDM_DISABLE="1")
+    with tempfile.TemporaryDirectory() as folder:
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            return pool.submit(_call, function, data, Path(folder), *args).result()
+
+
+def _call(function, data, folder, *args):
+    return function(Bench(data, folder), *args)
+
+
+class Bench:
+    """The demo profile on the CPU, in an empty folder."""
+
+    def __init__(self, data, folder):
+        self.data, self.folder = data, folder
+        self.run = self.start()
+
+    def start(self, *overrides):
+        settings = load_settings("demo", ["model.device=cpu", *overrides])
+        (self.folder / "bench.toml").write_text(as_toml(settings), encoding="utf-8")
+        return start(str(self.folder / "bench.toml"), None, self.folder, self.folder)
+
+    def rows(self, name):
+        if self.data:
+            return _sources._load_file(name, _sources.local_files(self.data)[name])
+        _sources.check_reachable()
+        return _sources._load_public(name)
+
+    def text(self):
+        return [row["text"] for row in self.rows("wikitext")]
+
+    def train_sae(self, stream, plan, bf16):
+        notebook = definitions("02", self.folder)
+        notebook.progress = lambda steps, *_: steps
+        return notebook.train_sae(stream, plan, 0, bf16, _NoCheckpoint(self.folder / "none"))
+
+    def speeds(self, task, peer, ours, theirs, unit, lower_is_better=False):
+        ratio = theirs / ours if lower_is_better else ours / theirs
+        row = {"task": task, "peer": peer, "ours": ours, "theirs": theirs, "unit": unit}
+        return row | {"ratio": ratio, "machine": self.machine}
+
+    def growth(self, task, measured, against, unit):
+        row = {"task": task, "measured": measured, "against": against, "unit": unit}
+        return row | {"ratio": measured / against, "machine": self.machine}
+
+    @property
+    def machine(self):
+        return repr(self.run).partition(" in ")[2]
+
+
+class _NoCheckpoint(Checkpoint):
+    interval_seconds = float("inf")
+
+
+def timed(function, *args):
+    started = time.perf_counter()
+    return function(*args), time.perf_counter() - started
