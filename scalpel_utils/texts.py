@@ -84,12 +84,20 @@ def _sample(model: TracedModel, count: int, length: int, seed: int) -> list[str]
     """Ordinary text that the model writes itself, for a profile that downloads no corpus."""
     rng, texts = random.Random(seed), []
     rows = 200  # fixed, since the batch size decides which random numbers a row gets
+
+    def draw(ids: Tensor, scores: Tensor) -> Tensor:
+        """Top-50 sampling. `do_sample` would draw a random number for the whole vocabulary."""
+        scores[:, model.tokenizer.eos_token_id] = -torch.inf
+        top = scores.topk(50)
+        drawn = top.indices.gather(1, top.values.softmax(1).multinomial(1))
+        return scores.scatter_(1, drawn, torch.inf)
+
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         for done in progress(range(0, count, rows), "sampling ordinary text"):
             openers = rng.choices(_OPENERS.split(), k=min(rows, count - done))
             inputs = model.pad(model.tokenizer(openers).input_ids)
-            options: dict[str, Any] = {"max_new_tokens": length, "min_new_tokens": length}
-            tokens = model.hf.generate(**inputs, **options, do_sample=True, top_k=50)
+            options: dict[str, Any] = {"max_new_tokens": length, "logits_processor": [draw]}
+            tokens = model.hf.generate(**inputs, **options)
             texts += model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
     return texts
