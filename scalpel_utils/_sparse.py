@@ -1,11 +1,14 @@
-"""A linear layer and TopK in one, whose backward pass touches only the k winners."""
+"""The SAE's two products, with backward passes that touch only the k winners."""
 
+import warnings
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+warnings.filterwarnings("ignore", message="Sparse (CSR tensor support|invariant checks)")
 
 
 def topk_linear(
@@ -25,8 +28,20 @@ def topk_linear(
     return values, indices
 
 
+def sum_of_rows(weight: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    """For each token, the sum of `values[j] * weight[indices[j]]`. Its indices must differ."""
+    if weight.is_cpu and weight.requires_grad:  # torch's own backward pass is slow there
+        return cast(Tensor, _SumOfRows.apply(weight, indices, values))
+    return F.embedding_bag(indices, weight, per_sample_weights=values, mode="sum")
+
+
 def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k largest lie in the k groups with the largest maxima, so two short searches will do."""
+    if scores.is_cpu and scores.dtype == torch.bfloat16:
+        # Positive floats sort as their bits do, and integers compare faster.
+        bits, indices = _topk(scores.view(torch.int16), k)
+        if (bits >= 0).all():
+            return bits.view(torch.bfloat16), indices
     width = scores.shape[1]
     size = 8 if width >= 64 * k else 4
     if width < 16 * k or width % size:
@@ -37,6 +52,26 @@ def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     candidates = (starts[:, None] + groups[:, None]).flatten(1)
     values, places = scores.gather(1, candidates).topk(k, sorted=False)
     return values, candidates.gather(1, places)
+
+
+class _ByLatent(NamedTuple):
+    """The winners sorted by latent, so that a row of a weight's gradient is one bag of tokens."""
+
+    order: Tensor
+    tokens: Tensor
+    bounds: Tensor
+
+    @classmethod
+    def of(cls, indices: Tensor, n_latents: int) -> "_ByLatent":
+        order = indices.flatten().int().argsort(stable=True)
+        counts = torch.bincount(indices.flatten(), minlength=n_latents)
+        return cls(order, order // indices.shape[1], F.pad(counts.cumsum(0), (1, 0)))
+
+    def sum(self, x: Tensor, amounts: Tensor) -> Tensor:
+        weights = amounts.flatten()[self.order]
+        return F.embedding_bag(
+            self.tokens, x, self.bounds[:-1], per_sample_weights=weights, mode="sum"
+        )
 
 
 class _TopKLinear(torch.autograd.Function):
@@ -56,20 +91,28 @@ class _TopKLinear(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, indices = ctx.saved_tensors
         grad, winners = grads[0].contiguous(), indices.flatten()
-        # Sorted by latent, each row of the weight's gradient is one weighted bag of tokens.
-        order = winners.int().argsort(stable=True)
-        counts = torch.bincount(winners, minlength=len(weight))
-        grad_weight = F.embedding_bag(
-            order // indices.shape[1],
-            x,
-            offsets=counts.cumsum(0) - counts,
-            per_sample_weights=grad.flatten()[order],
-            mode="sum",
-        )
+        grad_weight = _ByLatent.of(indices, len(weight)).sum(x, grad)
         grad_bias = grad.new_zeros(len(weight)).index_add_(0, winners, grad.flatten())
         grad_x = grad_centre = None
         if ctx.needs_input_grad[0]:
             grad_x = F.embedding_bag(indices, weight, per_sample_weights=grad, mode="sum")
         if ctx.needs_input_grad[3]:
-            grad_centre = -grad_bias @ weight  # the sum of -grad_x over the tokens
+            grad_centre = -weight.T.mv(grad_bias)  # the sum of -grad_x over the tokens
         return grad_x, grad_weight, grad_bias, grad_centre, None
+
+
+class _SumOfRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, indices, values)
+        return sum_of_rows(weight.detach(), indices, values.detach())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, indices, values = ctx.saved_tensors
+        grad, winners = grads[0].contiguous(), _ByLatent.of(indices, len(weight))
+        zeros, shape = values.new_zeros(values.numel()), (len(weight), len(grad))
+        wanted = torch.sparse_csr_tensor(winners.bounds, winners.tokens, zeros, shape)
+        products = torch.sparse.sampled_addmm(wanted, weight, grad.T, beta=0.0).values()
+        grad_values = zeros.scatter(0, winners.order, products).view_as(values)
+        return winners.sum(grad, values), None, grad_values

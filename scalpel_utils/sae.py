@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ._sparse import topk_linear
+from ._sparse import sum_of_rows, topk_linear
 
 
 class Latents(NamedTuple):
@@ -35,8 +35,7 @@ class TopKSAE(nn.Module):
 
     def decode(self, z: Latents) -> Tensor:
         """W_dec z + b_pre, summing only the k rows that are in use."""
-        written = F.embedding_bag(z.indices, self.W_dec, per_sample_weights=z.values, mode="sum")
-        return written + self.b_pre
+        return sum_of_rows(self.W_dec, z.indices, z.values) + self.b_pre
 
 
 class RawCoordinates(nn.Module):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from scalpel_utils._sparse import topk_linear
+from scalpel_utils._sparse import _topk, sum_of_rows, topk_linear
 from scalpel_utils._store import Checkpoint
 from scalpel_utils.sae import TopKSAE
 
@@ -120,6 +120,27 @@ def test_the_fast_encoder_equals_the_dense_one_in_values_and_gradients(n_latents
         fast = results(*topk_linear(x, weight, bias, k, centre))
         dense = results(*F.linear(x - centre, weight, bias).topk(k))
     torch.testing.assert_close(fast, dense, atol=1e-3, rtol=1e-4)
+
+
+def test_the_fast_decoder_equals_the_dense_one_in_values_and_gradients():
+    weight, values = inputs = [torch.randn(s, requires_grad=True) for s in [(90, 8), (20, 3)]]
+    indices = torch.rand(20, 90).topk(3).indices  # some latents never win, and some win twice
+
+    def results(written):
+        return written, *torch.autograd.grad(written.sin().sum(), inputs)
+
+    with torch.enable_grad():
+        fast = results(sum_of_rows(weight, indices, values))
+        dense = results(torch.zeros(20, 90).scatter(1, indices, values) @ weight)
+    torch.testing.assert_close(fast, dense)
+
+
+@pytest.mark.parametrize("shift", [0, -2.5], ids=["positive winners", "some negative"])
+def test_the_search_on_bits_finds_the_same_values(shift):
+    scores = (torch.randn(30, 400) + shift).bfloat16()
+    values, indices = _topk(scores, 5)
+    assert values.equal(scores.gather(1, indices))
+    assert values.sort(descending=True).values.equal(scores.topk(5).values)
 
 
 def test_bf16_rounds_the_product_and_nothing_else():

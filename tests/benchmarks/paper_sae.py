@@ -29,7 +29,6 @@ def measure(bench):
     before = psutil.Process().memory_info().rss / 1e9
     stream = LowRankNoise(plan.batch_size)
     log = bench.train_sae(stream, plan, bench.run.dtype == torch.bfloat16)["log"]
-    print(log)
     assert log[-1]["dead"] > 0.5 and log[-1]["fvu"] < float("inf")
     return [
         bench.growth("paper_sae", peak_gb() - before, sae_step_bytes(plan, D_MODEL) / 1e9, "GB")
