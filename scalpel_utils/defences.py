@@ -64,7 +64,8 @@ def probe_vector(space: Space, address: Tensor, other: Tensor, latents: Tensor) 
     features = _as_matrix(space.encode(torch.cat([address, other])), space.n_latents)
     features = features[:, latents.cpu().numpy()]
     labels = np.arange(features.shape[0]) < len(address)
-    probe = LogisticRegression(C=0.1, class_weight="balanced", max_iter=2000).fit(features, labels)
+    # The two sets are easy to separate, so a weak penalty would leave much of the vector to noise.
+    probe = LogisticRegression(C=5e-4, class_weight="balanced", max_iter=2000).fit(features, labels)
     vector = address.new_zeros(space.n_latents)
     vector[latents] = address.new_tensor(probe.coef_[0])
     return vector
