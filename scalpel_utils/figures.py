@@ -57,7 +57,11 @@ def error_bars(table: pd.DataFrame, measure: str) -> list[Any]:
 def log_ticks(ax: Axes, values: Any) -> None:
     ax.set_xscale("log")
     ax.xaxis.set_minor_locator(NullLocator())
-    ax.set_xticks(sorted(set(values)))
+    ticks: list[float] = []
+    for value in sorted(set(values)):
+        if not ticks or value >= 1.5 * ticks[-1]:  # closer labels would overlap
+            ticks.append(value)
+    ax.set_xticks(ticks)
     ax.xaxis.set_major_formatter(_PLAIN)
 
 
