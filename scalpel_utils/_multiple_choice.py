@@ -61,12 +61,17 @@ def loglikelihoods(
         for edit, found in zip(edits, scores, strict=True):
             edited = edit(a.flatten(0, 1)).view_as(a)
             cache = as_cache(prompts, room)
-            logits = logits_from(model, {**inputs, "cache": cache}, layer, edited)
-            for row, tree in zip(logits, batch, strict=True):
-                log_probs = row[: len(tree.tokens)].log_softmax(-1)
-                choices = zip(tree.paths, tree.targets, strict=True)
-                found.append([log_probs[path, target].sum().item() for path, target in choices])
+            # A batch's logits take a gigabyte in fp32, so they are widened a row at a time.
+            logits = logits_from(model, {**inputs, "cache": cache}, layer, edited, fp32=False)
+            found += map(_choice_scores, logits, batch)
+            del logits
     return scores
+
+
+def _choice_scores(logits: torch.Tensor, tree: Tree) -> list[float]:
+    log_probs = logits[: len(tree.tokens)].float().log_softmax(-1)
+    choices = zip(tree.paths, tree.targets, strict=True)
+    return [log_probs[path, target].sum().item() for path, target in choices]
 
 
 def _batches(trees: Sequence[Tree], budget: int) -> Iterator[list[Tree]]:

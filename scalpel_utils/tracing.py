@@ -147,7 +147,9 @@ def generate(
 
 
 @torch.no_grad()
-def logits_from(model: TracedModel, inputs: dict[str, Any], layer: int, a: Tensor) -> Tensor:
+def logits_from(
+    model: TracedModel, inputs: dict[str, Any], layer: int, a: Tensor, fp32: bool = True
+) -> Tensor:
     """Logits when `a` is put in at this layer. The blocks below it are not run."""
     output: Any = a.to(model.hf.dtype)
     if model.remember("tuples", lambda: _returns_tuples(model))[0]:
@@ -157,9 +159,9 @@ def logits_from(model: TracedModel, inputs: dict[str, Any], layer: int, a: Tenso
         for block in range(layer + 1):
             model.blocks[block].skip(output)
         results.append(model.traced.output.logits)
-    logits: Tensor = results[0].float()
+    logits: Tensor = results.pop()
     _require_finite(bool(logits.sum().isfinite()))
-    return logits
+    return logits.float() if fp32 else logits
 
 
 @torch.no_grad()
