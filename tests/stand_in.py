@@ -7,10 +7,10 @@ import random
 from scalpel_utils._fictional import invent_mails, invent_people
 
 
-def invent_rows():
+def invent_rows(mails_each=2):
     rng = random.Random(0)
     people = invent_people(120, rng)
-    mails = [mail for person in people for mail in invent_mails(person, 2, rng)]
+    mails = [mail for person in people for mail in invent_mails(person, mails_each, rng)]
     crowded = [
         " ".join(f"{p.name} <{p.email.upper()}>," for p in people[i : i + 4]) for i in range(99)
     ]

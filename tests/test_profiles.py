@@ -29,7 +29,10 @@ def scaled_down(profile, architecture):
     sizes = _flatten(load_settings("smoke").model_dump())
     changes = {key: value for key, value in sizes.items() if key not in KEPT}
     changes |= {"model.name": f"tiny:{architecture}", "efficiency.seeds": 1}
-    changes |= {"finetune.epochs": 45, "evaluation.min_leak_pct": 1.0}
+    # Adapters and the weaker tiny models memorise slowly, so they get few people and many epochs.
+    changes |= {f"data.{group}_people": 3 for group in ("fit", "dev", "test")}
+    changes |= {"finetune.general_share": 0.0, "finetune.copy_share": 0.0}
+    changes |= {"finetune.epochs": 150, "finetune.learning_rate": 0.002}
     if load_settings(profile).sae.streamed_tokens:
         changes |= {"sae.streamed_tokens": 16384, "sae.epochs": 4}
     overrides = [f"{key}={value}".replace("False", "false") for key, value in changes.items()]
@@ -47,8 +50,9 @@ def scaled_down(profile, architecture):
     ],
 )
 def test_every_notebook_runs_and_the_leak_falls(profile, architecture, tmp_path):
-    rng, rows = random.Random(1), invent_rows()
+    rng, rows = random.Random(1), invent_rows(5)  # a tiny model recalls only in wordings it saw
     mails = [" ".join(invent_mails(person, 2, rng)) for person in invent_people(210, rng)]
+    rows["enron_mail"] = rows["enron_mail"][:600]  # without the crowded lists
     rows["wikitext"] = [{"text": text} for text in mails[:10]]
     pile = mails[10:110] + [ADDRESS.sub("the desk", text) for text in mails[110:]]
     rows["pile"] = [{"text": text, "meta": {"pile_set_name": "Pile-CC"}} for text in pile]
