@@ -1,4 +1,4 @@
-"""Rewrite the tables in README.md and docs/results.md from results/. Run it after a rerun."""
+"""Rewrite the tables in README.md and docs/ from results/. Run it after a rerun."""
 
 import json
 import re
@@ -9,9 +9,20 @@ from typing import Any
 import pandas as pd
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md")
 PROFILES = ("enron", "demo")
+MINUTE_GOALS = {"enron": 60, "demo": 15}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+# The least ratio against each peer, and the most growth in each unit.
+SPEED_GOALS: dict[str, dict[str, float]] = {
+    "sae_step": {"eai-sparsify": 1.5, "SAELens": 3},
+    "sae_fit": {"": 1},
+    "utility_sweep": {"": 4},
+    "defended_generation": {"": 0.9},
+}
+GROWTH_GOALS = {"seconds": 11, "peak GB": 1.3, "GB": 1}
 
 
 def table(profile: str, name: str) -> pd.DataFrame:
@@ -26,6 +37,15 @@ def defence(profile: str, method: str) -> Any:
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+
+
+def cell(value: float, sign: str, goal: float) -> str:
+    met = value >= goal if sign == "≥" else value <= goal
+    return f"{round(value, 2):g}" + ("" if met else " **(missed)**")
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def headline() -> str:
@@ -64,10 +84,6 @@ def targets() -> str:
             checks += [(f"{name}: utility kept, %", row.utility_kept_pct, "≥", 98)]
         return checks
 
-    def cell(value: float, sign: str, goal: float) -> str:
-        met = value >= goal if sign == "≥" else value <= goal
-        return f"{round(value, 2):g}" + ("" if met else " **(missed)**")
-
     rows = [
         [checks[0][0], f"{checks[0][2]} {checks[0][3]}", *(cell(*check[1:]) for check in checks)]
         for checks in zip(*map(measured, PROFILES), strict=True)
@@ -87,14 +103,41 @@ def costs() -> str:
         [f"{name}, minutes", *(f"{record['notebooks'][name]['minutes']:.1f}" for record in records)]
         for name in records[0]["notebooks"]
     ]
-    rows.append(["**all, minutes**", *(f"**{record['minutes']:.0f}**" for record in records)])
-    rows.append(["peak memory, GB", *(f"{record['peak_gb']:.1f}" for record in records)])
+    totals = [cell(r["minutes"], "≤", MINUTE_GOALS[r["profile"]]) for r in records]
+    rows.append(["**all, minutes**", *totals])
+    rows.append(["target, minutes", *(f"≤ {MINUTE_GOALS[profile]}" for profile in PROFILES)])
+    rows.append(["peak memory, GB (target ≤ 8)", *(cell(r["peak_gb"], "≤", 8) for r in records)])
     rows.append(["machine", *("{name}, {precision}".format(**r["hardware"]) for r in records)])
     return markdown(["", *PROFILES], rows)
 
 
+def benchmarks() -> str:
+    measured, rows = pd.read_csv(ROOT / "results" / "benchmarks.csv"), []
+    for row in measured.to_dict("records"):
+        goals = SPEED_GOALS.get(row["task"], {})
+        goal = goals.get(row["peer"], goals.get("", 0))
+        sides = [row["task"], row["peer"], figure(row["ours"]), figure(row["theirs"]), row["unit"]]
+        rows.append([*sides, cell(row["ratio"], "≥", goal), f"≥ {goal}" if goal else ""])
+    header = ["task", "peer", "ours", "theirs", "unit", "ratio", "target"]
+    return markdown(header, rows) + machines(measured)
+
+
+def scaling() -> str:
+    measured, rows = pd.read_csv(ROOT / "results" / "scaling.csv"), []
+    for row in measured.to_dict("records"):
+        goal = GROWTH_GOALS[row["unit"]]
+        sides = [row["task"], figure(row["measured"]), figure(row["against"]), row["unit"]]
+        rows.append([*sides, cell(row["ratio"], "≤", goal), f"≤ {goal}"])
+    header = ["task", "measured", "against", "unit", "ratio", "target"]
+    return markdown(header, rows) + machines(measured)
+
+
+def machines(measured: pd.DataFrame) -> str:
+    return f"\nMeasured in {'; '.join(measured['machine'].unique())}.\n"
+
+
 def updated(page: Path) -> str:
-    blocks: list[Callable[[], str]] = [headline, targets, verdicts, costs]
+    blocks: list[Callable[[], str]] = [headline, targets, verdicts, costs, benchmarks, scaling]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
