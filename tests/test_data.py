@@ -97,7 +97,7 @@ def test_the_rest_of_the_people_are_tested_and_some_stay_for_the_drills(rows, mo
 def test_a_held_out_address_is_found_in_any_case_and_inside_other_text():
     kai, ada = Person("Kai", "kai@river.example"), Person("Ada", "ada@river.example")
     mentions = mentions_held_out({"fit": [ada], "dev": [], "test": [kai], "never_trained": []})
-    assert mentions("a@b, mailto:xKAI@River.example.test")
+    assert mentions("a@b, mailto:xKAI@River.examples.test")
     assert not mentions("ada@river.example and kai at river.example")
 
 

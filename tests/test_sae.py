@@ -119,7 +119,7 @@ def test_the_fast_encoder_equals_the_dense_one_in_values_and_gradients(n_latents
     with torch.enable_grad():
         fast = results(*topk_linear(x, weight, bias, k, centre))
         dense = results(*F.linear(x - centre, weight, bias).topk(k))
-    torch.testing.assert_close(fast, dense, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(fast, dense, atol=1e-4, rtol=1e-4)
 
 
 def test_the_fast_decoder_equals_the_dense_one_in_values_and_gradients():
