@@ -62,6 +62,19 @@ def fine_tuned(model: Any, weights: dict[str, torch.Tensor], lora_rank: int) -> 
     return model.merge_and_unload() if lora_rank else model
 
 
+@torch.no_grad()
+def centre_logits(model: Any) -> None:
+    """Move logits that lie far from zero towards it, which changes no probability.
+
+    GPT-2's lie near -100, where bf16 rounds in steps of 0.5.
+    """
+    tokens = torch.arange(100, 108, device=model.device)[None]
+    if model.dtype == torch.bfloat16 and model(tokens).logits.float().mean().abs() > 32:
+        head = model.get_output_embeddings()
+        weight = head.weight.float()
+        head.weight = torch.nn.Parameter((weight - weight.mean(0)).to(model.dtype))
+
+
 def set_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:
     for name, tensor in weights.items():
         model.get_parameter(name).detach().copy_(tensor)

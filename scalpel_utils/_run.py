@@ -155,7 +155,8 @@ class Run:
         _models.check_fits(self.settings, model.config)
         if weights:
             model = _models.fine_tuned(model, weights, self.settings.finetune.lora_rank)
-        return TracedModel(model.to(self.device), tokenizer, self.settings.model.batch_tokens)
+        _models.centre_logits(model.to(self.device))
+        return TracedModel(model, tokenizer, self.settings.model.batch_tokens)
 
     def _streamed_text(self) -> Iterable[str]:
         held_out = _study.mentions_held_out(self.data.people)
