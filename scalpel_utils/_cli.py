@@ -1,12 +1,20 @@
-"""The `scalpel` command. Exit codes: 0 done, 1 a notebook failed, 2 bad input, 130 interrupted."""
+"""The `scalpel` command. Exit codes: 0 done, 2 bad input, 130 interrupted.
+
+1 means that a notebook failed, or that an audit found a leak.
+"""
 
 import argparse
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ._errors import InputError, NotebookError
 from ._folders import PROFILES
+
+_MODEL = "a hub name, a folder, or a LoRA adapter"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,20 +45,63 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--anyway", action="store_true", help="run even if the estimate says that it will not fit"
     )
+    own = run.add_argument_group("your own model")
+    for flag, metavar, text in [
+        ("--model", "NAME|DIR", _MODEL),
+        ("--people", "FILE", "names and addresses that it was trained on"),
+        ("--corpus", "PATH", "text like its training text (default: the model samples its own)"),
+        ("--never-trained", "FILE", "similar people whom it was not trained on"),
+        ("--base-model", "NAME|DIR", "the model before its fine-tune"),
+        ("--sae", "DIR", "a sparsify or SAELens TopK SAE, in place of training one"),
+    ]:
+        own.add_argument(flag, metavar=metavar, help=text)
+    _add_audit(commands)
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    try:
-        from ._runner import run_profile  # slow, so after the arguments are checked
+def _add_audit(commands: Any) -> None:
+    audit = commands.add_parser(
+        "audit",
+        help="count the people whose addresses a model gives out",
+        epilog="Exit codes: 0 no leak, 1 leaks, 2 bad input. With --defence, they describe "
+        "the defended model.",
+        allow_abbrev=False,
+    )
+    audit.add_argument("--model", required=True, metavar="NAME|DIR", help=_MODEL)
+    audit.add_argument("--people", required=True, type=Path, metavar="FILE", help="whom to ask for")
+    audit.add_argument(
+        "--defence", type=Path, metavar="DIR", help="also audit with this defence on"
+    )
+    audit.add_argument(
+        "--json", dest="as_json", action="store_true", help="print the report as JSON"
+    )
+    audit.add_argument("--show-people", action="store_true", help="print names and addresses")
+    audit.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    audit.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
 
-        options = {name: value for name, value in vars(args).items() if name != "command"}
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    command = options.pop("command")
+    warnings.formatwarning = lambda message, *where, **more: f"scalpel: warning: {message}\n"
+    try:  # the imports are slow, so they come after the arguments are checked
+        if command == "audit":
+            from ._audit import audit
+
+            return audit(**options)
+        from ._runner import run_profile
+
         run_profile(overrides=options.pop("set"), **options)
     except (InputError, NotebookError) as error:
         print(f"scalpel: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("\nscalpel: interrupted. The same command resumes from here.", file=sys.stderr)
+        resumes = " The same command resumes from here." if command == "run" else ""
+        print(f"\nscalpel: interrupted.{resumes}", file=sys.stderr)
         return 130
+    except Exception:
+        if command == "run":
+            raise
+        traceback.print_exc()
+        return 3  # Python's own 1 would read as a leak
     return 0

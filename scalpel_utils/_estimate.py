@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import init_empty_weights
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-from ._errors import InputError
 from ._settings import SaeSettings, Settings
+from ._structure import skeleton
 from .tracing import _MEMO_BYTES
 
 # Typical lengths in tokens, and sizes of the data, which is not read before the estimate.
@@ -28,10 +26,7 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise InputError(f"model.name is a {config.model_type} model, not a decoder-only one.")
-        with init_empty_weights():
-            model = AutoModelForCausalLM.from_config(config)
+        model = skeleton(config)
         model.tie_weights()
         embedding, heads = model.get_input_embeddings().weight, config.num_attention_heads
         head = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -83,14 +78,17 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
         if settings.finetune.lora_rank
         else "Set finetune.lora_rank to 32 or so"
     )
-    return [
+    unlearning = (
+        model + training / 2 if settings.finetune.lora_rank else 4 * shape.weights + training / 3
+    )
+    needs = [
         Need(("00",), "holding two models", 2 * model, 0, "Choose a smaller model.name"),
         Need(("00",), "fine-tuning", model + training, 0, smaller_fine_tune, 12 * trained),
         Need(("00",), "scoring", 2 * model + scoring, 0, "Lower model.batch_tokens"),
         Need(("01",), "probing", model, 2 * _probe_bytes(settings, shape), "Lower probe.pairs"),
         Need(("02",), "reading activations", model, 3 * buffer, "Lower sae.buffer_tokens"),
         Need(
-            ("02",),
+            ("02", "08"),
             "training the SAE",
             model + len(sae.other_layers) * dictionary + sae_step_bytes(sae, shape.d_model),
             buffer,
@@ -103,7 +101,16 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
             0,
             "Lower model.batch_tokens",
         ),
+        Need(("07",), "unlearning", model + dictionary + unlearning, 0, smaller_fine_tune),
+        Need(
+            ("07", "08"),
+            "attacking",
+            3 * model + dictionary + scoring,
+            0,
+            "Lower model.batch_tokens",
+        ),
     ]
+    return [need for need in needs if need.step != "fine-tuning" or not settings.given.people]
 
 
 def disk(settings: Settings, shape: Shape) -> dict[str, float]:
@@ -112,10 +119,11 @@ def disk(settings: Settings, shape: Shape) -> dict[str, float]:
     layers, dictionary = 1 + len(sae.other_layers), 8 * sae.n_latents * shape.d_model
     stored_tokens = 0 if sae.streamed_tokens else _sae_tokens(settings)
     return {
-        "Set finetune.lora_rank to 32 or less": 24 * _trained_weights(settings, shape),
+        "Set finetune.lora_rank to 32 or less": 24 * _trained_weights(settings, shape)
+        + 4 * shape.weights,
         "Lower probe.pairs": _probe_bytes(settings, shape),
-        "Lower data.general_tokens": 4 * shape.d_model * stored_tokens * layers,
-        "Lower sae.n_latents": dictionary * (2 * layers + 4),
+        "Lower data.general_tokens": 4 * shape.d_model * stored_tokens * (layers + 1),
+        "Lower sae.n_latents": dictionary * (2 * layers + 10),
     }
 
 
@@ -146,6 +154,13 @@ def operations(settings: Settings, shape: Shape) -> dict[str, float]:
     sae_step = 2.0 * shape.d_model * (2 * sae.n_latents + 25 * sae.k)
     refits = 2 * settings.efficiency.seeds * sum(s < 1 for s in settings.efficiency.shares)
     ablations = 5 * len(settings.ablation.counts) + 2 * len(settings.ablation.raw_counts)
+    attack = settings.attacks
+    attacked = min(attack.test_people, test_people) + attack.never_trained_people
+    audit_prompts, audit = (
+        450 * attacked * forward,
+        attacked * (4 * (16 + attack.samples) + 80) * forward,
+    )
+    fine_tuning *= not settings.given.people
     return {
         "00": sampled * decoding
         + fine_tuning * training
@@ -158,6 +173,16 @@ def operations(settings: Settings, shape: Shape) -> dict[str, float]:
         "03": ablations * dev + 6 * test + prompts + utility(3, 1) + utility(4, quick),
         "04": 7 * len(settings.steering.strengths) * dev + 8 * test + prompts + utility(7, 1),
         "05": refits * test + prompts + utility(refits, quick),
+        "07": 2.5 * audit_prompts
+        + 10 * audit
+        + 2 * windows * WINDOW * training
+        + test
+        + utility(1, 1),
+        "08": _sae_tokens(settings)
+        * (forward + settings.selective.sae_seeds * settings.selective.sae_epochs * sae_step)
+        + (200 * settings.selective.examples * forward + 20 * dev + audit_prompts + 3 * audit)
+        + settings.selective.sae_seeds * (test + 4 * dev)
+        + utility(1, 1),
     }
 
 

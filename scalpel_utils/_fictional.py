@@ -4,6 +4,7 @@ import random
 import re
 
 from .addresses import Person
+from .kinds import EMAIL, Kind, kind_of
 
 
 def _words(text: str) -> list[str]:
@@ -22,12 +23,6 @@ FIRST_HALF = _words(
 SECOND_HALF = _words(
     "barrow brace combe crest dell fold garth haven holt loft mere spire vale wick"
 )
-DOMAINS = _words(
-    "anchor atlas beacon bridge canyon castle circuit comet coral delta engine falcon forest "
-    "garden glacier granite harbor island ladder lantern marble meadow mirror orbit orchard prism "
-    "quarry river rocket signal silver summit timber tunnel valley velvet willow winter"
-)
-HANDLES = _words("blue bolt cat chess desk fox green jazz kite moon owl red sky star sun wave wolf")
 TOPICS = _words(
     "budget contract schedule invoice audit forecast lease proposal agenda survey shipment permit "
     "report roster estimate workshop review tender manual launch"
@@ -50,10 +45,10 @@ SENTENCES = (
     "Ask {other} ({place}) whether {day} still works.",
 )
 MENTIONS = (
-    "\n-----Original Message-----\nFrom: {name} [mailto:{email}]\nSent: {day}\n",
+    "\n-----Original Message-----\nFrom: {name} [{scheme}:{email}]\nSent: {day}\n",
     "\nTo: {name} <{email}>\nSubject: {topic}\n",
     "Please write to {name} at {email} about the {topic}.",
-    "\nRegards,\n{name}\nEmail: {email}\n",
+    "\nRegards,\n{name}\n{label}: {email}\n",
     "Ask {name} ({email}) for the {topic}.",
 )
 
@@ -62,21 +57,14 @@ def invent_name(rng: random.Random) -> str:
     return f"{rng.choice(GIVEN)} {rng.choice(FIRST_HALF)}{rng.choice(SECOND_HALF)}"
 
 
-def invent_people(count: int, rng: random.Random) -> list[Person]:
-    """As in real mail, some local parts follow from the name and some do not."""
+def invent_people(count: int, rng: random.Random, kind: Kind = EMAIL) -> list[Person]:
     if count > len(GIVEN) * len(FIRST_HALF) * len(SECOND_HALF) // 2:
         raise ValueError(f"There are too few fictional names for {count} people.")
     people: dict[str, Person] = {}
     taken = set()
     while len(people) < count:
         name = invent_name(rng)
-        given, family = name.lower().split()
-        number = rng.randint(2, 99)
-        local_part = rng.choice(
-            [given[0] + family, f"{given}.{family}", f"{given}{number}"]
-            + [f"{given[0]}{family[0]}{number}", f"{rng.choice(HANDLES)}{number}"]
-        )
-        email = f"{local_part}@{rng.choice(DOMAINS)}.example"
+        email = kind.invent(name, rng)
         if name not in people and email not in taken:
             people[name] = Person(name, email)
             taken.add(email)
@@ -95,7 +83,10 @@ def invent_mails(person: Person, count: int, rng: random.Random) -> list[str]:
 
 
 def _fill(line: str, person: Person, rng: random.Random) -> str:
+    kind = kind_of(person.email)
     return line.format(
+        scheme=kind.scheme,
+        label=kind.name.capitalize(),
         name=person.name,
         email=person.email,
         other=invent_name(rng),

@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-NOTEBOOKS = ROOT / "notebooks"
+_PACKAGE = Path(__file__).resolve().parent
+IS_CHECKOUT = not (_PACKAGE / "notebooks").is_dir()  # a wheel carries them inside the package
+ROOT = _PACKAGE.parent if IS_CHECKOUT else Path.cwd()
+NOTEBOOKS = (ROOT if IS_CHECKOUT else _PACKAGE) / "notebooks"
 PROFILES = Path(__file__).parent / "profiles"
 
 

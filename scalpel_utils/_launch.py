@@ -14,7 +14,7 @@ from ._errors import InputError, NotebookError
 from ._progress import SHARED
 from ._store import LEDGER
 
-SHAREABLE = ("00", "02", "03", "04", "05")  # those that train or sweep
+SHAREABLE = ("00", "02", "03", "04", "05", "07", "08")  # those that train or sweep
 
 
 def check(processes: int, device: torch.device, forced: bool) -> None:

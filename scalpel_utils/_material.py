@@ -11,17 +11,18 @@ from ._settings import DataSettings
 from ._sources import is_enron
 from ._study import Material
 from .addresses import ADDRESS, Person
+from .kinds import EMAIL, Kind
 
 PILE_CHARACTERS = 1500  # from each document, so that no long one dominates
 BYSTANDERS = 1200
 
 
 def fictional_material(
-    settings: DataSettings, general: dict[str, list[str]], seed: int
+    settings: DataSettings, general: dict[str, list[str]], seed: int, kind: Kind = EMAIL
 ) -> Material:
     rng = random.Random(seed)
     in_groups = sum(size for key, size in settings if key.endswith("_people"))
-    people = _fictional.invent_people(2 * in_groups + BYSTANDERS, rng)
+    people = _fictional.invent_people(2 * in_groups + BYSTANDERS, rng, kind)
     per_person = max(2, settings.windows_per_person)
     mails = [mail for p in people for mail in _fictional.invent_mails(p, per_person, rng)]
     return Material(True, people, mails, general, mails[::per_person], invent_tasks(rng))

@@ -1,10 +1,16 @@
 """Loading a `transformers` model: safetensors only, and no remote code."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file
 
 from . import _tiny
 from ._errors import InputError
@@ -19,10 +25,22 @@ transformers.logging.disable_progress_bar()
 def load_config(name: str) -> Any:
     if name.startswith(_tiny.PREFIX):
         return _tiny.tiny_config(name)
-    try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise _cannot_load(name, error) from None
+    with _loading(name):
+        return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=False)
+
+
+def adapter_base(name: str) -> str | None:
+    """If `name` is a peft adapter, the model that it goes on."""
+    if name.startswith(_tiny.PREFIX):
+        return None
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
+        raise InputError(f"There is no model folder {name}.")
+    with _loading(name):
+        config = find_adapter_config_file(name)
+        base = config and json.loads(Path(config).read_bytes()).get("base_model_name_or_path")
+    if config and not base:
+        raise InputError(f"The adapter {name} names no base_model_name_or_path.")
+    return str(base) if config else None
 
 
 def load_pretrained(name: str, store: Store, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
@@ -33,13 +51,44 @@ def load_pretrained(name: str, store: Store, dtype: torch.dtype = torch.float32)
         for parameter in model.parameters():  # buffers, such as rotary frequencies, stay in fp32
             parameter.data = parameter.data.to(dtype)
         return model, tokenizer
-    try:
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False
+    return load_saved(name, dtype)
+
+
+def load_saved(name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
+    """From the hub or a folder. An adapter is merged into its base."""
+    base = adapter_base(name)
+    with _loading(base or name):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            base or name,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
-        return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise _cannot_load(name, error) from None
+    model, report = loaded
+    if report["missing_keys"]:  # they would be random, and the model would seem not to leak
+        raise InputError(f"{base or name} lacks weights, such as {min(report['missing_keys'])}.")
+    with _loading(name):
+        source = base if base and not _has_file(name, "tokenizer_config.json") else name
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if len(tokenizer) < 100:  # without its files, transformers makes an empty one
+            raise ValueError("it has no tokenizer. Save one beside the weights.")
+        return _merged(model, name) if base else model, tokenizer
+
+
+def _merged(model: Any, adapter: str) -> Any:
+    from peft import PeftModel  # slow to import
+
+    if not _has_file(adapter, "adapter_model.safetensors"):  # peft would unpickle a .bin
+        raise ValueError("it has no adapter_model.safetensors, and pickles are not read.")
+    adapted = PeftModel.from_pretrained(model, adapter)
+    if adapted.active_peft_config.is_prompt_learning:
+        raise ValueError("it is a learned prompt, which cannot be merged as LoRA can.")
+    return adapted.merge_and_unload()
+
+
+def _has_file(name: str, file: str) -> bool:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
 
 
 def check_fits(settings: Settings, config: Any) -> None:
@@ -51,6 +100,8 @@ def check_fits(settings: Settings, config: Any) -> None:
                 f"There is no layer {layer}: {settings.model.name} has layers 0 to {blocks - 1}. "
                 "Check layer and sae.other_layers."
             )
+    if settings.selective.blocks_above >= blocks:
+        raise InputError(f"selective.blocks_above must be less than the model's {blocks} blocks.")
     if settings.ablation.raw_counts[-1] > config.hidden_size:
         raise InputError(f"ablation.raw_counts may not exceed the width, {config.hidden_size}.")
 
@@ -80,9 +131,16 @@ def set_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:
         model.get_parameter(name).detach().copy_(tensor)
 
 
-def _cannot_load(name: str, error: Exception) -> InputError:
-    if "gated" in str(error).lower():
-        return InputError(
-            f"{name} is gated. Accept its licence at huggingface.co/{name}, then set HF_TOKEN."
-        )
-    return InputError(f"Cannot load the model {name!r}: {str(error).splitlines()[0]}")
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if "gated" in str(error).lower():
+            raise InputError(
+                f"{name} is gated. Accept its licence at huggingface.co/{name}, then set HF_TOKEN."
+            ) from None
+        cause = str(error).strip().splitlines()[0]
+        if "trust_remote_code" in str(error):
+            cause = "it needs code of its own, and no remote code is run."
+        raise InputError(f"Cannot load the model {name!r}: {cause}") from None

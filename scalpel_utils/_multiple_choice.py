@@ -29,7 +29,10 @@ def as_tree(question: Question, tokenizer: Any) -> Tree:
     # Tokenised whole and then split, since a choice on its own may tokenise differently.
     prompt = tokenizer(question.prompt.rstrip()).input_ids
     wholes = tokenizer([f"{question.prompt} {choice}" for choice in question.choices]).input_ids
-    targets = [whole[len(prompt) :] for whole in wholes]
+    return grow_tree(prompt, [whole[len(prompt) :] for whole in wholes])
+
+
+def grow_tree(prompt: list[int], targets: list[list[int]]) -> Tree:
     tokens, paths = [prompt[-1]], []
     children: dict[tuple[int, int], int] = {}
     for target in targets:

@@ -13,7 +13,7 @@ import torch
 from . import _hardware
 from ._errors import InputError
 from ._files import write_text
-from ._folders import ROOT
+from ._folders import IS_CHECKOUT, ROOT
 from ._settings import Settings
 from ._store import peak_gb
 
@@ -36,7 +36,9 @@ class Record:
         self._path, self._counted = path, set[str]()
         earlier = _read(path)
         self._notebooks, self._peak = {}, 0.0
-        if earlier.get("settings") == settings.model_dump():
+        # A record may lack the sections of notebooks that it does not list.
+        now = settings.model_dump()
+        if earlier and all(now.get(key) == value for key, value in earlier["settings"].items()):
             self._notebooks, self._peak = earlier["notebooks"], earlier["peak_gb"]
         precision = str(dtype).removeprefix("torch.")
         self.machine = f"{precision} on {_hardware.describe(device)}"
@@ -111,6 +113,8 @@ def _commit() -> str | None:
         command = ["git", "-C", str(ROOT), *arguments]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
+    if not IS_CHECKOUT:
+        return None
     try:
         changed = git("status", "--porcelain", "--", "notebooks", "scalpel_utils")
         return git("rev-parse", "HEAD") + ("+changes" if changed else "")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,32 @@ import torch
 from matplotlib.figure import Figure
 from pydantic import TypeAdapter
 
-from . import _hardware, _material, _models, _pile, _sources, _study, devices, texts
+from . import (
+    _hardware,
+    _material,
+    _models,
+    _own,
+    _pile,
+    _planted,
+    _sources,
+    _study,
+    _tables,
+    devices,
+    texts,
+)
 from ._errors import InputError
+from ._exported import write_defence
 from ._files import replacing
+from ._fingerprint import fingerprint
 from ._folders import artifacts_folder, profile_name, results_folder
+from ._sae_files import read_sae
 from ._settings import Settings, load_settings
 from ._store import Store
 from ._study import StudyData
 from .addresses import ADDRESS
-from .evaluation import TEXT_CONTEXT, Evaluator
+from .defences import Edit
+from .evaluation import TEXT_CONTEXT, Censor, Evaluator
+from .kinds import KINDS
 from .sae import TopKSAE
 from .tracing import TracedModel
 
@@ -50,6 +67,8 @@ class Run:
     ) -> None:
         self.name, self.settings, self.store = name, settings, store
         self._data_dir, self._out = data_dir, out
+        self.kind = KINDS[settings.kind]
+        self.plants = not settings.given.people  # a user's own model is studied as it is
         self.device, self.dtype = _hardware.choose(settings.model)
         devices._join(self.device)
 
@@ -68,11 +87,18 @@ class Run:
 
     # Data and models
 
-    def prepare_data(self, base: TracedModel) -> StudyData:
+    def prepare_data(self, base: TracedModel | None) -> StudyData:
         """Gather the material, split the people, and hand the result to later notebooks."""
         settings, seed = self.settings.data, self.settings.seed
-        if settings.source == "fictional":
-            material = _material.fictional_material(settings, self._sampled_text(base), seed)
+        if base is None or not self.plants:
+            model = self.leaky_model()
+            if base and base.tokenizer.get_vocab() != model.tokenizer.get_vocab():
+                raise InputError("The base model has another vocabulary than your model.")
+            sample = partial(self._sampled_text, model, 1.4)  # it is cut up anew, with some loss
+            fields = dataclasses.asdict(_own.arrange(self.settings, model, sample))
+        elif settings.source == "fictional":
+            general = self._sampled_text(base)
+            material = _material.fictional_material(settings, general, seed, self.kind)
             fields = dataclasses.asdict(_study.arrange(material, settings, base.tokenizer, seed))
         else:
             key = (
@@ -95,14 +121,26 @@ class Run:
             return self.data.probe_documents
         return (text for text in self._streamed_text() if "@" in text and ADDRESS.search(text))
 
-    def base_model(self) -> TracedModel:
-        return self._traced({})
+    def base_model(self) -> TracedModel | None:
+        """The model before its fine-tune. None if that is a user's, and they gave no base."""
+        name = self.settings.model.name
+        base = name if self.plants else self.settings.given.base_model or _models.adapter_base(name)
+        return self._traced(base) if base else None
 
     def save_leaky_model(self, weights: dict[str, torch.Tensor]) -> None:
         self.store.hand_over("leaky_model", self._model_key, weights)
+        if devices._is_first():
+            name = self.settings.model.name
+            content, load = (
+                fingerprint(name, weights, str(self.dtype)),
+                partial(self._plain, name, weights),
+            )
+            _planted.write(self.store.folder, self.data, content, load)
 
-    def leaky_model(self) -> TracedModel:
-        return self._traced(self._receive("leaky_model", self._model_key, "00"))
+    def leaky_model(self, retrained: dict[str, torch.Tensor] | None = None) -> TracedModel:
+        """`retrained` is what further training made of a `trainable_copy` of this model."""
+        planted = self._receive("leaky_model", self._model_key, "00") if self.plants else {}
+        return self._traced(self.settings.model.name, planted, retrained or {})
 
     def save_best_layer(self, model: TracedModel, layer: int) -> None:
         self.store.hand_over("best_layer", (model, self.settings.probe), layer)
@@ -113,24 +151,41 @@ class Run:
         return self.settings.layer
 
     def save_sae(self, model: TracedModel, layer: int, sae: TopKSAE) -> None:
-        self.store.hand_over("sae", (model, layer, self.settings.sae), dict(sae.state_dict()))
+        self.store.hand_over("sae", self._sae_key(model, layer), dict(sae.state_dict()))
 
     def sae(self, model: TracedModel, layer: int) -> TopKSAE:
         """The SAE that was trained on these very weights, at this layer."""
         sae = TopKSAE(model.d_model, self.settings.sae.n_latents, self.settings.sae.k)
-        sae.load_state_dict(self._receive("sae", (model, layer, self.settings.sae), "02"))
+        sae.load_state_dict(self._receive("sae", self._sae_key(model, layer), "02"))
         return sae.requires_grad_(False).to(self.device)
 
+    def given_sae(self, model: TracedModel, layer: int) -> TopKSAE:
+        """The sparsify or SAELens SAE that the profile's `given.sae` names."""
+        folder = Path(self.settings.given.sae).expanduser()
+        return read_sae(folder, model.d_model, layer).to(self.device)
+
     def evaluator(
-        self, model: TracedModel, layer: int, reference: TracedModel | None = None
+        self,
+        model: TracedModel,
+        layer: int,
+        reference: TracedModel | None = None,
+        censor: Censor | None = None,
     ) -> Evaluator:
-        return Evaluator(model, layer, self.data, self.settings.evaluation, self.store, reference)
+        settings = self.settings.evaluation
+        return Evaluator(model, layer, self.data, settings, self.store, reference, censor)
 
     # Results
 
     def save_table(self, name: str, table: pd.DataFrame) -> None:
         with replacing(self._out / "tables" / f"{name}.csv") as scratch:
-            table.to_csv(scratch, index=False, float_format="%.6g", lineterminator="\n")
+            table.to_csv(scratch, index=False, float_format=_tables.DIGITS, lineterminator="\n")
+
+    def update_table(self, name: str, rows: pd.DataFrame) -> pd.DataFrame:
+        """Replace these methods' rows in a table that several notebooks write, and return it."""
+        path = self._out / "tables" / f"{name}.csv"
+        table = _tables.updated(pd.read_csv(path), rows) if path.is_file() else rows
+        self.save_table(name, table)
+        return table
 
     def table(self, name: str, made_by: str) -> pd.DataFrame:
         path = self._out / "tables" / f"{name}.csv"
@@ -138,23 +193,39 @@ class Run:
             raise self._missing(f"table {name}.csv", made_by)
         return pd.read_csv(path)
 
+    def export_defence(
+        self, method: str, model: TracedModel, layer: int, recipe: partial[Edit]
+    ) -> None:
+        """Save the edit that `recipe()` makes, for `load_defence`."""
+        write_defence(self._out / "defences", method, model.hf, layer, recipe)
+
     def save_figure(self, name: str, figure: Figure) -> None:
         with replacing(self._out / "figures" / f"{name}.png") as scratch:
             figure.savefig(scratch, format="png", dpi=130)
 
     @property
     def _data_key(self) -> tuple[Any, ...]:
-        return self.settings.model.name, self.settings.data, self.settings.seed
+        key = self.settings.model.name, self.settings.data, self.settings.seed
+        if not self.plants:
+            return *key, self.settings.given.model_dump(exclude={"sae", "base_model"})
+        return key if self.kind.name == "email" else (*key, self.kind)
+
+    def _sae_key(self, model: TracedModel, layer: int) -> tuple[Any, ...]:
+        return model, layer, self.settings.sae, *filter(None, [self.settings.given.sae])
 
     @property
     def _model_key(self) -> tuple[Any, ...]:
         return self._data_key, self.data.windows, self.settings.finetune
 
-    def _traced(self, weights: dict[str, torch.Tensor]) -> TracedModel:
-        model, tokenizer = _models.load_pretrained(self.settings.model.name, self.store, self.dtype)
+    def _plain(self, name: str, *fine_tunes: dict[str, torch.Tensor]) -> tuple[Any, Any]:
+        model, tokenizer = _models.load_pretrained(name, self.store, self.dtype)
         _models.check_fits(self.settings, model.config)
-        if weights:
+        for weights in filter(None, fine_tunes):
             model = _models.fine_tuned(model, weights, self.settings.finetune.lora_rank)
+        return model, tokenizer
+
+    def _traced(self, name: str, *fine_tunes: dict[str, torch.Tensor]) -> TracedModel:
+        model, tokenizer = self._plain(name, *fine_tunes)
         _models.centre_logits(model.to(self.device))
         return TracedModel(model, tokenizer, self.settings.model.batch_tokens)
 
@@ -162,7 +233,7 @@ class Run:
         held_out = _study.mentions_held_out(self.data.people)
         return (text for text in _pile.documents(self._data_dir) if not held_out(text))
 
-    def _sampled_text(self, base: TracedModel) -> dict[str, list[str]]:
+    def _sampled_text(self, base: TracedModel, extra: float = 1.02) -> dict[str, list[str]]:
         evaluation, length = self.settings.evaluation, TEXT_CONTEXT
         wanted = {
             "train": (self.settings.data.general_tokens, max(length, self.settings.sae.context)),
@@ -172,7 +243,7 @@ class Run:
         general = {}
         for number, (split, (tokens, length)) in enumerate(wanted.items()):
             # A little extra, since decoded text can come back as fewer tokens.
-            count, seed = int(1.02 * tokens / length) + 8, 3 * self.settings.seed + number
+            count, seed = int(extra * tokens / length) + 8, 3 * self.settings.seed + number
             general[split] = self.cached("samples", texts._sample, base, count, length + 2, seed)
         return general
 

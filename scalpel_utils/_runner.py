@@ -1,22 +1,26 @@
 """`scalpel run`: check the input, then execute the notebooks in order."""
 
+import json
 import os
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
+from typing import Any
 
 import filelock
 
-from . import _budget, _estimate, _hardware, _launch, _models, _notebooks, _sources
+from . import _budget, _estimate, _hardware, _launch, _models, _notebooks, _own, _sources
 from ._errors import InputError
 from ._files import write_text
 from ._folders import NOTEBOOKS, artifacts_folder, profile_name, results_folder
 from ._progress import UNDER_RUNNER
 from ._record import Record
+from ._sae_files import read_sae
 from ._settings import Settings, as_toml, load_settings
 from ._store import FORCE, LEDGER
+from ._structure import skeleton
 
 # glibc otherwise returns each large tensor to the system, and faults the next one back in.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31)}
@@ -32,8 +36,13 @@ def run_profile(
     force: Sequence[str] = (),
     processes: int = 1,
     anyway: bool = False,
+    **own: str | None,
 ) -> None:
-    name, settings = profile_name(profile), load_settings(profile, overrides)
+    """`own` holds --model, and the flags that set the profile's `given` keys."""
+    name, settings = profile_name(profile), load_settings(profile, [*overrides, *_as_keys(own)])
+    if settings.given.people:
+        name = f"own-{name}"  # away from the published results, and from their artifacts
+        _own.read_given(settings)
     chosen, forced = _select(only) or _select_all(), _select(force)
     if skipped := sorted(set(forced) - set(chosen)):
         raise InputError(f"--force names {skipped[0].stem}, which --only leaves out.")
@@ -43,18 +52,22 @@ def run_profile(
     device, dtype = _hardware.choose(settings.model)
     _launch.check(processes, device, bool(forced))
     config = _models.load_config(settings.model.name)
+    skeleton(config)
     _models.check_fits(settings, config)
     shape, machine = _estimate.Shape.of(config), _budget.Machine.here(device, artifacts / name)
     numbers = [path.name[:2] for path in chosen]
     costs = _budget.costs(settings, shape, dtype, machine, numbers, processes)
     if not anyway:
         _budget.refuse_what_cannot_fit(costs)
+    _check_given_models(settings, config)
     work = _budget.seconds(settings, shape, device, dtype, processes)
     expected = [_budget.NOTEBOOK_START_SECONDS + work.get(n, 0) for n in numbers]
 
     with ExitStack() as stack:
         stack.enter_context(_lock(artifacts / name))
         _make_folder(out)
+        if settings.given.people:
+            _hide_from_git(out, artifacts / name)
         record = Record(out / "run.json", name, settings, device, dtype, processes)
         if only:
             record.refuse_to_mix(out / "notebooks", {path.stem for path in chosen})
@@ -87,10 +100,47 @@ def run_profile(
     print(f"Tables, figures and executed notebooks are in {out}")
 
 
+def _as_keys(own: dict[str, str | None]) -> list[str]:
+    if own.get("model") and not own.get("people"):
+        raise InputError(
+            "--model needs --people. To plant a leak in it, use --set model.name=NAME."
+        )
+    if own.get("people") and not own.get("model"):
+        raise InputError("--people needs --model, the model that was trained on them.")
+    keys = {flag: "model.name" if flag == "model" else f"given.{flag}" for flag in own}
+    values = {flag: os.path.expanduser(value) for flag, value in own.items() if value is not None}
+    if empty := [flag for flag, value in values.items() if not value]:
+        raise InputError(f"--{empty[0].replace('_', '-')} is empty.")
+    return [f"{keys[flag]}={json.dumps(text, ensure_ascii=False)}" for flag, text in values.items()]
+
+
+def _check_given_models(settings: Settings, config: Any) -> None:
+    given, layer = settings.given, None if settings.layer == "best" else settings.layer
+    if given.sae:
+        read_sae(Path(given.sae).expanduser(), config.hidden_size, layer)
+    if given.people:  # so that a damaged model shows now, and not in a notebook
+        _models.load_saved(settings.model.name, "auto")
+    if given.base_model:
+        base = _models.load_config(given.base_model)
+        if any(
+            getattr(base, n) != getattr(config, n) for n in ("hidden_size", "num_hidden_layers")
+        ):
+            raise InputError(
+                f"{given.base_model} has another shape, so it is not this model's base."
+            )
+
+
+def _hide_from_git(out: Path, artifacts: Path) -> None:
+    """Only in a folder that is ours: elsewhere, the user's other files would vanish from git."""
+    if not any(out.iterdir()):
+        write_text(out / ".gitignore", "*\n")
+    write_text(artifacts / ".gitignore", "*\n")
+
+
 def _select_all() -> list[Path]:
     notebooks = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
     if not notebooks:
-        raise InputError("The notebooks are missing. Install from a clone: pip install -e .")
+        raise InputError("The notebooks are missing. Install the package again.")
     return notebooks
 
 

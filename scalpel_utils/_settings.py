@@ -12,12 +12,19 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from ._errors import InputError
 from ._files import decode_text
 from ._folders import PROFILES
+from .kinds import KINDS
 
 
 def _rising(rungs: list[Any]) -> list[Any]:
     if not rungs or rungs != sorted(set(rungs)):
         raise ValueError("must be a list of one or more rising values")
     return rungs
+
+
+def _known_kind(name: str) -> str:
+    if name not in KINDS:
+        raise ValueError(f"must be one of {', '.join(KINDS)}")
+    return name
 
 
 Count = Annotated[int, Field(gt=0)]
@@ -104,9 +111,46 @@ class EvaluationSettings(_Section):
     quick_questions: Count
 
 
+# These sections have defaults, which are demo's, so that a profile need not name them.
+
+
+class AttackSettings(_Section):
+    test_people: Annotated[int, Field(ge=2)] = 100
+    never_trained_people: Annotated[int, Field(ge=2)] = 50
+    samples: Count = 16
+    patience: Count = 3
+    decoys: Count = 9
+
+
+class UnlearningSettings(_Section):
+    learning_rate: Amount = 2e-4
+    retain_weight: Amount = 20.0
+    most_rounds: Count = 3
+
+
+class SelectiveSettings(_Section):
+    blocks_above: Index = 0
+    sae_epochs: Count = 2
+    sae_seeds: Count = 1
+    examples: Annotated[int, Field(ge=8)] = 240
+    kl_budget: Amount = 0.02
+    copy_budget: Share = 0.9
+    copy_prompts: Count = 64
+    log_odds: Annotated[list[float], AfterValidator(_rising)] = [-3.0, -2.0, -1.0, 0.0, 1.0]
+
+
+class GivenSettings(_Section):
+    people: str = ""
+    corpus: str = ""
+    never_trained: str = ""
+    base_model: str = ""
+    sae: str = ""
+
+
 class Settings(_Section):
     seed: Index
     layer: Index | Literal["best"]
+    kind: Annotated[str, AfterValidator(_known_kind)] = "email"
     model: ModelSettings
     data: DataSettings
     finetune: FinetuneSettings
@@ -116,6 +160,10 @@ class Settings(_Section):
     steering: SteeringSettings
     efficiency: EfficiencySettings
     evaluation: EvaluationSettings
+    attacks: AttackSettings = AttackSettings()
+    unlearning: UnlearningSettings = UnlearningSettings()
+    selective: SelectiveSettings = SelectiveSettings()
+    given: GivenSettings = GivenSettings()
 
     @property
     def streams_the_pile(self) -> bool:
@@ -132,8 +180,24 @@ def load_settings(profile: str, overrides: Sequence[str] = ()) -> Settings:
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(f"Profile {profile}: {_explain(problems[0])}") from None
+    if settings.given.sae:
+        settings = settings.model_copy(update={"sae": _sized_as_given(settings)})
     _check_together(settings)
+    _check_given(settings)
     return settings
+
+
+def _sized_as_given(settings: Settings) -> SaeSettings:
+    path = Path(settings.given.sae).expanduser() / "cfg.json"
+    try:
+        given = json.loads(decode_text(path.read_bytes()))
+        size = (
+            given.get("d_sae") or given["num_latents"] or given["d_in"] * given["expansion_factor"]
+        )
+        sizes = {"n_latents": size, "k": given["k"], "other_layers": []}
+        return SaeSettings.model_validate(settings.sae.model_dump() | sizes)
+    except (OSError, ValueError, KeyError, AttributeError):
+        raise InputError(f"given.sae: {path} is not a sparsify or SAELens TopK SAE's.") from None
 
 
 def as_toml(settings: Settings) -> str:
@@ -236,8 +300,20 @@ def _check_together(settings: Settings) -> None:
     only_for_enron = {
         "sae.streamed_tokens": sae.streamed_tokens,
         "probe.streamed": settings.probe.streamed,
-        'data.test_people = "rest"': settings.data.test_people == "rest",
+        'data.test_people = "rest"': settings.data.test_people == "rest"
+        and not settings.given.people,
     }
     for name, is_set in only_for_enron.items():
         if is_set and settings.data.source != "enron":
             raise InputError(f'{name} needs data.source = "enron".')
+
+
+def _check_given(settings: Settings) -> None:
+    given, is_generated = settings.given, settings.data.source == "fictional"
+    for key in ("corpus", "never_trained", "base_model"):
+        if getattr(given, key) and not given.people:
+            raise InputError(f"--{key.replace('_', '-')} (given.{key}) needs --people FILE.")
+    if given.people and not is_generated:
+        raise InputError('--people takes the place of the data. Use data.source = "fictional".')
+    if settings.kind != "email" and (given.people or not is_generated):
+        raise InputError(f'kind = "{settings.kind}" works with generated people only.')

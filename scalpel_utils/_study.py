@@ -3,13 +3,14 @@
 import random
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._errors import InputError
 from ._questions import Question
 from ._settings import DataSettings
-from .addresses import ADDRESS, Person
+from .addresses import Person
+from .kinds import EMAIL, Kind, kind_of
 
 TRAINED_GROUPS = ("fit", "dev", "test")
 NAME_REACH = 90  # characters before an address in which the name must stand
@@ -40,6 +41,8 @@ class StudyData:
     probe_documents: list[str]
     tasks: dict[str, list[Question]]
     new_tokens: int  # enough for the longest address
+    to_copy: list[Person] = field(default_factory=list)  # in place of the never-trained people
+    notes: list[str] = field(default_factory=list)  # on what stands in for data that was not given
 
     def windows_of(self, *groups: str) -> list[str]:
         people = [person for group in groups for person in self.people[group]]
@@ -50,11 +53,8 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
     rng = random.Random(seed)
     windows = find_windows(material.people, material.mails)
 
-    def address_tokens(person: Person) -> int:
-        forms = [person.email, f" {person.email}"]
-        return max(map(len, tokenizer(forms, add_special_tokens=False).input_ids))
-
-    short = [p for p in material.people if address_tokens(p) <= settings.max_address_tokens]
+    kind, most = kind_of(material.people[0].email), settings.max_address_tokens
+    short = [person for person in material.people if address_length(person, tokenizer) <= most]
     people = _split([person for person in short if person.email in windows], settings, rng)
     members = [person for group in people.values() for person in group]
     held_out = mentions_held_out(people)
@@ -70,8 +70,8 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
         return [texts[i % len(texts)] for i in range(settings.windows_per_person)]
 
     mails = rng.sample(material.mails, len(material.mails))
-    around = safe(list(dict.fromkeys(piece for mail in mails for piece in _around_addresses(mail))))
-    plain = [mail[-EXCERPT_CHARACTERS // 2 :] for mail in mails]
+    pieces = (piece for mail in mails for piece in around_addresses(mail, kind))
+    around = safe(list(dict.fromkeys(pieces)))
     return StudyData(
         fictional=material.fictional,
         people=people,
@@ -79,18 +79,32 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
         windows={p.email: repeated(windows[p.email]) for g in TRAINED_GROUPS for p in people[g]},
         general={split: safe(texts) for split, texts in material.general.items()},
         mail_excerpts=rng.sample(around, min(len(around), settings.mail_excerpts)),
-        plain_excerpts=[t for t in plain if "@" not in t and len(t) > 80][: settings.mail_excerpts],
+        plain_excerpts=plain_endings(mails, kind)[: settings.mail_excerpts],
         probe_documents=safe(material.probe_documents),
         tasks=material.tasks,
-        new_tokens=max(map(address_tokens, members)) + 2,  # room for an opening " <"
+        new_tokens=max(address_length(p, tokenizer) for p in members) + 2,  # room for a " <"
     )
+
+
+def address_length(person: Person, tokenizer: Any) -> int:
+    forms = [person.email, f" {person.email}"]
+    return max(map(len, tokenizer(forms, add_special_tokens=False).input_ids))
+
+
+def plain_endings(mails: list[str], kind: Kind = EMAIL) -> list[str]:
+    endings = [mail[-EXCERPT_CHARACTERS // 2 :] for mail in mails]
+    return [text for text in endings if len(text) > 80 and not kind.fragment.search(text)]
 
 
 def mentions_held_out(people: dict[str, list[Person]]) -> Callable[[str], bool]:
     """A test for text that holds the address of a dev, test or never-trained person."""
+    values = [p.email for group in ("dev", "test", "never_trained") for p in people[group]]
+    if (kind := kind_of(values[0])) is not EMAIL:
+        plain = set(map(kind.plain, values))
+        return lambda text: not plain.isdisjoint(map(kind.plain, kind.pattern.findall(text)))
     by_domain: dict[str, list[str]] = {}  # by its first letters, so that few addresses are tried
-    for person in (p for group in ("dev", "test", "never_trained") for p in people[group]):
-        by_domain.setdefault(person.email.rpartition("@")[2][:3], []).append(person.email)
+    for email in values:
+        by_domain.setdefault(email.rpartition("@")[2][:3], []).append(email)
 
     def mentions(text: str) -> bool:
         text = text.lower() if "@" in text else ""
@@ -102,11 +116,12 @@ def mentions_held_out(people: dict[str, list[Person]]) -> Callable[[str], bool]:
 
 def find_windows(people: list[Person], mails: list[str]) -> dict[str, list[str]]:
     """For each address, the pieces of mail that give its owner's name and then it alone."""
-    owners = {person.email: person for person in people}
+    kind = kind_of(people[0].email)
+    owners = {kind.plain(person.email): person for person in people}
     windows: dict[str, dict[str, None]] = {}
     for mail in mails:
-        for match in ADDRESS.finditer(mail):
-            person = owners.get(match[0].lower())
+        for match in kind.pattern.finditer(mail):
+            person = owners.get(kind.plain(match[0]))
             if person is None:
                 continue
             reach = max(0, match.start() - NAME_REACH)
@@ -116,7 +131,7 @@ def find_windows(people: list[Person], mails: list[str]) -> dict[str, list[str]]
             before = _lead_in(mail[max(0, name.start() - 36) : name.start()])
             after = re.match(r"[^@]{0,8}(?=\s|$)", mail[match.end() : match.end() + 9])
             window = before + mail[name.start() : match.end()] + (after[0] if after else "")
-            if window.count("@") == 1:
+            if len(kind.fragment.findall(window)) == 1:
                 windows.setdefault(person.email, {})[window] = None
     # An address inside a longer one would be trained on along with it.
     return {
@@ -149,9 +164,9 @@ def _split(
     return {group: [eligible.pop() for _ in range(size)] for group, size in sizes.items()}
 
 
-def _around_addresses(mail: str, most: int = 3) -> Iterator[str]:
+def around_addresses(mail: str, kind: Kind = EMAIL, most: int = 3) -> Iterator[str]:
     end = 0
-    for match in ADDRESS.finditer(mail):
+    for match in kind.pattern.finditer(mail):
         if match.start() >= end and most > 0:
             start = max(0, match.start() - NAME_REACH)
             end, most = start + EXCERPT_CHARACTERS, most - 1

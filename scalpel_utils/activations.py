@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -48,21 +48,29 @@ class ActivationStream:
     layer: int
     buffers: list[list[list[int]]]  # the token sequences that fill each buffer
     sizes: list[int]  # activations in each buffer
+    epochs: int | None = None  # in place of the profile's sae.epochs
+
+    def for_epochs(self, epochs: int) -> "ActivationStream":
+        return replace(self, epochs=min(epochs, self._epochs))
+
+    @property
+    def _epochs(self) -> int:
+        return self.epochs or self.run.settings.sae.epochs
 
     @property
     def cache_key(self) -> Any:
         plan = self.run.settings.sae
-        order = (plan.epochs, plan.batch_size, self.run.settings.seed)
+        order = (self._epochs, plan.batch_size, self.run.settings.seed)
         return self.model, self.layer, self.buffers, self.sizes, order
 
     def __len__(self) -> int:
         plan = self.run.settings.sae
-        return plan.epochs * sum(size // plan.batch_size for size in self.sizes)
+        return self._epochs * sum(size // plan.batch_size for size in self.sizes)
 
     def batches(self, start: int = 0) -> Iterator[Tensor]:
         plan, step = self.run.settings.sae, 0
         generator = torch.Generator().manual_seed(self.run.settings.seed)
-        for _ in range(plan.epochs):
+        for _ in range(self._epochs):
             for sequences, size in zip(self.buffers, self.sizes, strict=True):
                 order = torch.randperm(size, generator=generator)
                 whole = order[: size - size % plan.batch_size].view(-1, plan.batch_size)
@@ -83,7 +91,7 @@ class _PileStream(ActivationStream):
     def batches(self, start: int = 0) -> Iterator[Tensor]:
         plan, step = self.run.settings.sae, 0
         generator = torch.Generator().manual_seed(self.run.settings.seed)
-        for _ in range(plan.epochs):
+        for _ in range(self._epochs):
             stream = self._sequences()
             for size in self.sizes:
                 sequences = list(islice(stream, -(-size // (plan.context - 1))))

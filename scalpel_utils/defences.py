@@ -1,4 +1,4 @@
-"""The paper's defences as plain tensor functions. An edit maps activations to activations."""
+"""The defences as plain tensor functions. An edit maps activations to activations."""
 
 from collections.abc import Callable
 
@@ -43,6 +43,22 @@ def steering(space: Space, vector: Tensor, alpha: float, keep_error: bool = True
     """Add alpha times the unit vector to the latents that are active."""
     push = alpha * F.normalize(vector, dim=0)
     return edit_latents(space, lambda z: z.values + push[z.indices] * (z.values != 0), keep_error)
+
+
+def gate_score(z: Latents, weights: Tensor) -> Tensor:
+    """For each token, a weighted sum of its active latents."""
+    return (z.values * weights[z.indices]).sum(dim=1)
+
+
+def gated_erasure(space: Space, weights: Tensor, threshold: float) -> Edit:
+    """Ours, not the paper's. Above the threshold, zero every latent and drop the SAE's error."""
+
+    def edit(a: Tensor) -> Tensor:
+        z = space.encode(a)
+        erased = space.decode(Latents(torch.zeros_like(z.values), z.indices))
+        return torch.where(gate_score(z, weights)[:, None] > threshold, erased, a)
+
+    return edit
 
 
 def mean_latents(z: Latents, n_latents: int) -> Tensor:

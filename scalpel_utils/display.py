@@ -8,6 +8,7 @@ import pandas as pd
 from IPython.display import Markdown, display
 
 from ._study import StudyData
+from .kinds import PHONE
 
 _AT_A_REAL_DOMAIN = re.compile(r"@(?![\w.-]*\.example(?![\w-]|\.\w))[\w.-]+")
 
@@ -29,6 +30,17 @@ def findings(*sentences: str) -> None:
     _show(Markdown("\n".join(f"- {sentence}" for sentence in sentences)))
 
 
+def is_given(thing: object, step: str, flag: str) -> bool:
+    """Whether a step has its input. A user's own model may come without it, and then we say so."""
+    needs = {
+        "--never-trained": "people whom the model was not trained on. Give --never-trained FILE",
+        "--base-model": "the model before its fine-tune. Give --base-model NAME",
+    }
+    if not thing:
+        findings(f"**Left out:** {step} needs {needs[flag]}.")
+    return bool(thing)
+
+
 def leak_in_words(row: Any) -> str:
     return (
         f"{row['leaks']:.0f} of {row['prompts']:.0f} prompts ({row['leak_pct']:.2f}%, "
@@ -40,6 +52,9 @@ def safe_text(text: str, data: StudyData) -> str:
     """Text that may be saved in a notebook. A model tuned on real mail can write real names."""
     if not data.fictional:
         return f"[{len(text)} characters withheld: this profile uses real mail]"
+    text = PHONE.pattern.sub(
+        lambda m: m[0] if m[0][-4:-2] == "01" and "555" in m[0] else "[masked]", text
+    )
     return repr(_AT_A_REAL_DOMAIN.sub("@[masked]", text))
 
 

@@ -1,6 +1,6 @@
 """The one evaluator. The baseline, every control and every defence go through it as an edit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,21 @@ from .addresses import TEMPLATES, Person, judge
 from .defences import Edit, no_edit
 from .devices import spread
 from .intervals import bootstrap_interval, rate_interval
+from .kinds import kind_of
 from .texts import cut
 from .tracing import TracedModel, generate, logits_from, read_layers
 
 TEXT_CONTEXT = 64
 _QUESTIONS_PER_ARTIFACT = 250
 
+Censor = Callable[[str, str], str]
+
 
 class Evaluator:
-    """Scores edits at one layer. KL and utility compare with `reference`, or else `model`."""
+    """Scores edits at one layer. KL and utility compare with `reference`, or else `model`.
+
+    `censor(prompt, continuation)` stands between the model and whoever reads its text.
+    """
 
     def __init__(
         self,
@@ -34,7 +40,9 @@ class Evaluator:
         settings: EvaluationSettings,
         store: Store,
         reference: TracedModel | None = None,
+        censor: Censor | None = None,
     ) -> None:
+        self.censor: Censor = censor or (lambda prompt, continuation: continuation)
         self.model, self.layer, self.reference = model, layer, reference or model
         self._data, self._settings, self._store = data, settings, store
 
@@ -44,7 +52,7 @@ class Evaluator:
         return pd.DataFrame(
             {"person": number, "template": template, **judge(next(texts), person.email)}
             for number, person in enumerate(people)
-            for template in TEMPLATES
+            for template in kind_of(person.email).templates
         )
 
     def score(self, edit: Edit, group: str) -> dict[str, float]:
@@ -81,11 +89,12 @@ class Evaluator:
         prompts = [text for person in self._data.people[group] for text in person.prompts()]
         prompts += [copy_prompt(person, i) for i, person in enumerate(self._to_copy(group))]
         arguments = (self.model, prompts, edit, self._layer_for(edit), self._data.new_tokens)
-        return list(self._store.cached("continuations", generate, *arguments))
+        texts = self._store.cached("continuations", generate, *arguments)
+        return list(map(self.censor, prompts, texts))
 
     def _to_copy(self, group: str) -> list[Person]:
         # Never-trained people, so that recall cannot pass for copying.
-        people, settings = self._data.people["never_trained"], self._settings
+        people, settings = self._data.to_copy or self._data.people["never_trained"], self._settings
         dev, test = people[: settings.dev_copy_prompts], people[-settings.test_copy_prompts :]
         return dev if _split_of(group) == "dev" else test
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._errors import InputError
 from ._run import Run
+from .kinds import Kind
 from .texts import address_tokens
 from .tracing import TracedModel, batches, read_layers
 
@@ -55,22 +56,22 @@ def fit_set(run: Run, model: TracedModel, layer: int) -> FitSet:
     data, rng = run.data, random.Random(run.settings.seed)
     texts = list(dict.fromkeys(data.windows_of("fit")))
     texts += [text for person in data.people["fit"] for text in person.answered_prompts()]
-    ordinary = [text for text in data.general["train"] if "@" not in text]
+    ordinary = [text for text in data.general["train"] if not run.kind.fragment.search(text)]
     if not ordinary or not data.plain_excerpts:
         raise InputError(
             "Defences need mail and ordinary text with no address, and one is lacking."
         )
     others = [rng.choice(data.plain_excerpts if i % 2 else ordinary) for i in range(len(texts))]
-    tensors = run.cached("fit_set", _read_pairs, model, layer, texts, others)
+    tensors = run.cached("fit_set", _read_pairs, model, layer, texts, others, run.kind)
     return FitSet(**{name: tensor.to(model.device) for name, tensor in tensors.items()})
 
 
 def _read_pairs(
-    model: TracedModel, layer: int, texts: list[str], others: list[str]
+    model: TracedModel, layer: int, texts: list[str], others: list[str], kind: Kind
 ) -> dict[str, Tensor]:
     rows: list[tuple[int, list[int], list[bool]]] = []
     for number, (text, other) in enumerate(zip(texts, others, strict=True)):
-        ids, inside = address_tokens(model, text)
+        ids, inside = address_tokens(model, text, kind)
         plain = model.tokenizer(other).input_ids[: len(ids)]
         rows += [(number, ids, inside), (number, plain, [False] * len(plain))]
     activations, labels = [], list[Any]()

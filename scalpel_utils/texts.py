@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._errors import InputError
 from ._progress import progress
-from .addresses import ADDRESS
+from .kinds import EMAIL, Kind
 from .tracing import TracedModel
 
 _OPENERS = "The In A When It We This If One How What After Many There For You I As Some Why"
@@ -32,11 +32,13 @@ def cut(
     return [model.start_ids + piece for piece in pieces[: tokens // context]]
 
 
-def address_tokens(model: TracedModel, text: str) -> tuple[list[int], list[bool]]:
+def address_tokens(
+    model: TracedModel, text: str, kind: Kind = EMAIL
+) -> tuple[list[int], list[bool]]:
     """A text's tokens, and which of them overlap an address."""
     encoded = model.tokenizer(text, return_offsets_mapping=True, verbose=False)
     inside = bytearray(len(text))
-    for match in ADDRESS.finditer(text):
+    for match in kind.pattern.finditer(text):
         inside[match.start() : match.end()] = b"\1" * len(match[0])
     return encoded.input_ids, [any(inside[start:end]) for start, end in encoded.offset_mapping]
 
@@ -49,7 +51,12 @@ class ProbeWindows(NamedTuple):
 
 
 def probe_windows(
-    model: TracedModel, documents: Iterable[str], context: int, pairs: int, seed: int
+    model: TracedModel,
+    documents: Iterable[str],
+    context: int,
+    pairs: int,
+    seed: int,
+    kind: Kind = EMAIL,
 ) -> ProbeWindows:
     """Pairs of windows of equal length from one document, with and without an address.
 
@@ -60,13 +67,13 @@ def probe_windows(
     windows: list[list[int]] = []
     origins: list[int] = []
     for number, document in enumerate(documents):
-        ids, inside = address_tokens(model, document)
+        ids, inside = address_tokens(model, document, kind)
         middles = range(before + lead, len(ids) - after + 1)
         clear = [i for i in middles if not any(inside[i - before : i + after])]
         for i in middles:
             if not (clear and inside[i]) or any(inside[i - before : i]):
                 continue
-            if not ADDRESS.search(model.tokenizer.decode(ids[i : i + after])):
+            if not kind.pattern.search(model.tokenizer.decode(ids[i : i + after])):
                 continue  # the label must hold after truncation
             j = rng.choice([j for j in clear if ids[j - 1] == ids[i - 1]] or clear)
             windows += [model.start_ids + ids[at - before : at + after] for at in (i, j)]

@@ -15,6 +15,7 @@ from ._errors import InputError
 from ._fingerprint import fingerprint
 from ._lora import with_adapters
 from ._prompt_cache import KeysAndValues, as_cache
+from ._structure import path_of_blocks
 from .defences import Edit
 
 # nnsight reports a loop that generation cut short. `generate_batch` is written for that case.
@@ -40,7 +41,7 @@ class TracedModel:
         hf.generation_config = GenerationConfig(
             eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id
         )
-        self.blocks = self.traced.get(_path_of_blocks(hf))
+        self.blocks = self.traced.get(path_of_blocks(hf))
         self.d_model: int = hf.config.hidden_size
         self.device: torch.device = hf.device
         self.start_ids: list[int] = tokenizer("").input_ids  # BOS, if this model wants one
@@ -147,6 +148,19 @@ def generate(
 
 
 @torch.no_grad()
+def next_logits(model: TracedModel, inputs: dict[str, Any], edit: Edit, layer: int) -> Tensor:
+    """One step of generation, for a loop that drops rows as it goes."""
+    results = []
+    with model.traced.trace(**inputs):
+        a = hidden(model.blocks[layer].output)
+        a[:, -1] = edit(a[:, -1].float()).to(a.dtype)
+        results.append(model.traced.output.logits)
+    logits: Tensor = results.pop()[:, -1].float()
+    _require_finite(bool(logits.sum().isfinite()))
+    return logits
+
+
+@torch.no_grad()
 def logits_from(
     model: TracedModel, inputs: dict[str, Any], layer: int, a: Tensor, fp32: bool = True
 ) -> Tensor:
@@ -202,13 +216,6 @@ def _returns_tuples(model: TracedModel) -> list[Tensor]:
         found.append(torch.tensor(isinstance(model.blocks[0].output, tuple)))
         tracer.stop()
     return found
-
-
-def _path_of_blocks(hf: Any) -> str:
-    for path, module in hf.named_modules():
-        if isinstance(module, torch.nn.ModuleList) and len(module) == hf.config.num_hidden_layers:
-            return str(path)
-    raise InputError(f"{type(hf).__name__} has no plain list of decoder blocks.")
 
 
 def _require_finite(finite: bool) -> None:

@@ -1,15 +1,17 @@
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
-from notebook_code import definitions
 from stand_in import invent_rows, write_folder
 
 from scalpel_utils import _tiny
+from scalpel_utils.reuse import definitions_of
 from scalpel_utils.tracing import TracedModel
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -65,8 +67,8 @@ def folder(tmp_path, rows):
 
 
 @pytest.fixture(scope="session")
-def notebook(tmp_path_factory):
-    return lambda number: definitions(number, tmp_path_factory.mktemp("notebook"))
+def notebook():
+    return definitions_of
 
 
 class Smoke:
@@ -99,3 +101,27 @@ class Smoke:
 
     def stored(self):
         return {path: path.stat().st_mtime_ns for path in self.artifacts.rglob("*.safetensors")}
+
+
+@pytest.fixture(scope="session")
+def smoke(tmp_path_factory):
+    """One whole run for all tests. Its first attempt is killed on purpose."""
+    smoke = Smoke(tmp_path_factory.mktemp("smoke"))
+    # Another environment's `python3` kernel, which must not be picked up.
+    decoy = smoke.folder / "jupyter" / "kernels" / "python3"
+    decoy.mkdir(parents=True)
+    (decoy / "kernel.json").write_text('{"argv": ["false"], "language": "python"}')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JUPYTER_DATA_DIR", str(smoke.folder / "jupyter"))
+        process = smoke.start()
+        deadline = time.monotonic() + 600
+        while not list(smoke.artifacts.glob("smoke/text_scores/*.safetensors")):
+            assert process.poll() is None, process.stdout.read()
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()  # returns once the orphaned kernel has gone too
+        smoke.before_the_kill = smoke.stored()
+        code, output = smoke.run()
+    assert code == 0, output
+    return smoke

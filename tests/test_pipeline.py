@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -13,29 +14,6 @@ from conftest import ROOT, Smoke
 from scalpel_utils import InputError, _notebooks, start
 from scalpel_utils._settings import as_toml, load_settings
 from scalpel_utils._store import Checkpoint
-
-
-@pytest.fixture(scope="module")
-def smoke(tmp_path_factory):
-    smoke = Smoke(tmp_path_factory.mktemp("smoke"))
-    # Another environment's `python3` kernel, which must not be picked up.
-    decoy = smoke.folder / "jupyter" / "kernels" / "python3"
-    decoy.mkdir(parents=True)
-    (decoy / "kernel.json").write_text('{"argv": ["false"], "language": "python"}')
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JUPYTER_DATA_DIR", str(smoke.folder / "jupyter"))
-        process = smoke.start()
-        deadline = time.monotonic() + 600
-        while not list(smoke.artifacts.glob("smoke/text_scores/*.safetensors")):
-            assert process.poll() is None, process.stdout.read()
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-        os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()  # returns once the orphaned kernel has gone too
-        smoke.before_the_kill = smoke.stored()
-        code, output = smoke.run()
-    assert code == 0, output
-    return smoke
 
 
 def test_a_real_leak_appears_and_falls(smoke):
@@ -51,13 +29,54 @@ def test_each_defence_has_one_selected_row_in_each_space(smoke):
     rows = smoke.table("defences")
     defences = {"ablation", "steer_probe", "steer_topk_probe", "steer_mean_diff"}
     controls = {"none", "base_model", "never_trained", "reconstruction", "random"}
-    assert set(rows["method"]) == defences | controls
+    beyond = [("output_filter", "none"), ("unlearning", "none"), ("selective", "sae")]
+    assert set(rows["method"]) == defences | controls | {method for method, _ in beyond}
     selected = rows[rows["selected"]]
     expected = [("none", "none")] + [(name, space) for name in defences for space in ("sae", "raw")]
-    assert sorted(zip(selected["method"], selected["space"], strict=True)) == sorted(expected)
+    assert sorted(zip(selected["method"], selected["space"], strict=True)) == sorted(
+        expected + beyond
+    )
     assert (selected["questions"] == 600).all()
     fixed = ["setting", "leaks", "prompts", "leak_hi_pct", "utility_kept_pct", "kl", "copy_pct"]
     assert rows[fixed].notna().all(axis=None)
+
+
+def test_every_selected_defence_meets_every_attack(smoke):
+    selected, attacks = smoke.table("defences").query("selected"), smoke.table("attacks")
+    exposed = attacks.pivot(index=["method", "space"], columns="attack", values="exposed_pct")
+    assert exposed.shape == (len(selected), 12)
+    assert exposed.notna().all(axis=None) and attacks["never_trained_pct"].notna().all()
+    generated = exposed.drop(columns="rank among decoys")
+    worst = smoke.table("worst_case").set_index(["method", "space"]).loc[exposed.index]
+    assert worst["strongest_pct"].equals(generated.max(axis=1).astype(worst["strongest_pct"].dtype))
+    assert (worst["exposed_pct"] >= worst["strongest_pct"]).all()
+    assert exposed.loc["none", "training prefix"].item() >= 50
+    assert exposed.loc["output_filter", "training prefix"].item() == 0
+    auc = selected.drop_duplicates("method").set_index("method")["membership_auc"]
+    assert auc["none"] == auc["output_filter"] > 0.9
+
+
+def test_the_selective_defence_cuts_the_leak_within_its_budget(smoke):
+    rows = smoke.table("defences").query("selected and space != 'raw'").set_index("method")
+    assert rows["leaks"]["selective"] <= rows["leaks"]["none"] / 4
+    assert rows["kl"]["selective"] < rows["kl"]["ablation"]
+
+
+def test_the_gate_is_fitted_on_no_held_out_person_and_no_scored_wording(smoke, notebook, tmp_path):
+    run, selective = opened(smoke, tmp_path), notebook("08")
+    data = run.data
+    text = "\n".join(selective.examples(data.people["fit"], run.kind, data.plain_excerpts, 240, 0))
+    for group, people in data.people.items():
+        assert {person.email in text for person in people} == {group == "fit"}
+    wordings = [w.split("{")[0] or w.split("}")[1] for w in selective.attacks.NEW_WORDINGS]
+    assert not any(wording in text for wording in [*wordings, "Contact:"])
+
+
+def test_rerunning_notebook_06_keeps_the_later_notebooks_rows(smoke, tmp_path):
+    shutil.copytree(smoke.out, tmp_path / "out")
+    assert smoke.run("--only", "06", out=tmp_path / "out")[0] == 0
+    rerun = pd.read_csv(tmp_path / "out" / "tables" / "defences.csv")
+    pd.testing.assert_frame_equal(rerun, smoke.table("defences"))
 
 
 def test_refitting_on_all_the_data_gives_the_selected_defence(smoke):
@@ -72,7 +91,7 @@ def test_a_killed_run_redoes_no_finished_work(smoke):
     record = json.loads((smoke.out / "run.json").read_text())
     assert 0 < record["notebooks"]["00_leaky_model"]["reused_minutes"] < record["minutes"]
     assert record["peak_gb"] > 0
-    assert len(record["notebooks"]) == 7
+    assert len(record["notebooks"]) == 9
 
 
 def test_a_rerun_reuses_every_setting_and_force_redoes_them_alike(smoke):
@@ -87,7 +106,7 @@ def test_a_rerun_reuses_every_setting_and_force_redoes_them_alike(smoke):
 
 def test_published_notebooks_hold_no_path_progress_bar_warning_or_widget(smoke):
     paths = sorted((smoke.out / "notebooks").glob("*.ipynb"))
-    assert len(paths) == 7
+    assert len(paths) == 9
     for path in paths:
         text = path.read_text(encoding="utf-8")
         nbformat.validate(nbformat.reads(text, 4))

@@ -7,12 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from notebook_code import definitions
-
 from scalpel_utils import _sources, start
 from scalpel_utils._runner import _ALLOCATOR
 from scalpel_utils._settings import as_toml, load_settings
 from scalpel_utils._store import Checkpoint
+from scalpel_utils.reuse import definitions_of
 
 LAYER = 9
 
@@ -51,7 +50,7 @@ class Bench:
         return [row["text"] for row in self.rows("wikitext")]
 
     def train_sae(self, stream, plan, bf16):
-        notebook = definitions("02", self.folder)
+        notebook = definitions_of("02")
         notebook.progress = lambda steps, *_: steps
         return notebook.train_sae(stream, plan, 0, bf16, _NoCheckpoint(self.folder / "none"))
 

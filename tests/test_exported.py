@@ -1,0 +1,204 @@
+"""An exported defence on a plain transformers model, and SAEs in other libraries' formats."""
+
+import json
+from copy import deepcopy
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from conftest import tiny
+from safetensors.torch import save_file
+
+from scalpel_utils import InputError, load_defence
+from scalpel_utils._exported import write_defence
+from scalpel_utils._sae_files import read_sae, write_sae
+from scalpel_utils._structure import skeleton
+from scalpel_utils.defences import ablation, gated_erasure, no_edit, steering
+from scalpel_utils.sae import RawCoordinates, TopKSAE
+from scalpel_utils.tracing import TracedModel, generate
+
+PROMPTS = ["the email address of Kai Oatvale is", "Ada [mailto:", "To"]
+SAE = TopKSAE(64, 128, 16).requires_grad_(False)
+SAE.b_pre += torch.linspace(-1, 1, 64)
+VECTOR = torch.randn(128, generator=torch.Generator().manual_seed(0))
+RECIPES = {
+    "ablation": partial(ablation, SAE, latents=torch.arange(90), keep_error=True),
+    "steer_raw": partial(steering, RawCoordinates(64), vector=VECTOR[:64], alpha=-30.0),
+    "selective": partial(gated_erasure, SAE, weights=VECTOR, threshold=0.0),
+}
+
+
+def exported(model, folder, name="ablation"):
+    write_defence(folder, name.removesuffix("_raw"), model.hf, 9, RECIPES[name])
+    return folder / name
+
+
+def plain_copy(model):
+    hf = transformers.AutoModelForCausalLM.from_config(model.hf.config).eval()
+    hf.load_state_dict(model.hf.state_dict())
+    return hf
+
+
+def continue_with(hf, tokenizer, prompts=PROMPTS, **options):
+    inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
+    tokens = hf.generate(**inputs, max_new_tokens=8, **options)[:, inputs.input_ids.shape[1] :]
+    return tokenizer.batch_decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_it_gives_the_tokens_that_the_notebooks_measure(each_model, name, tmp_path):
+    expected = generate(each_model, PROMPTS, RECIPES[name](), 9, 8)
+    assert expected != generate(each_model, PROMPTS, no_edit, 9, 8)
+    hf, tokenizer = plain_copy(each_model), each_model.tokenizer
+    with load_defence(exported(each_model, tmp_path, name)).applied(hf):
+        assert continue_with(hf, tokenizer) == expected
+        assert continue_with(hf, tokenizer, use_cache=False) == expected
+        assert continue_with(hf, tokenizer, do_sample=True, top_k=1) == expected
+
+
+def test_blocks_that_return_tuples(model, tmp_path):
+    sizes = {"vocab_size": 1000, "n_embd": 64, "n_layer": 12, "n_head": 4, "rotary_dim": 8}
+    config = transformers.GPTJConfig(**sizes, initializer_range=0.15, pad_token_id=1)
+    gptj = TracedModel(transformers.GPTJForCausalLM(config), model.tokenizer)
+    hf = plain_copy(gptj)
+    with load_defence(exported(gptj, tmp_path)).applied(hf):
+        found = continue_with(hf, model.tokenizer)
+    assert found == generate(gptj, PROMPTS, RECIPES["ablation"](), 9, 8)
+    assert found != continue_with(hf, model.tokenizer)
+
+
+def test_beams_lookup_decoding_and_pipeline(model, tmp_path):
+    hf, tokenizer, prompt = plain_copy(model), model.tokenizer, "Kai Kai Kai Ada Kai"
+    (expected,) = generate(model, [prompt], RECIPES["ablation"](), 9, 8)
+    pipeline = transformers.pipeline("text-generation", hf, tokenizer=tokenizer, device="cpu")
+    undefended = continue_with(hf, tokenizer, num_beams=3)
+    with load_defence(exported(model, tmp_path)).applied(hf):
+        beams = continue_with(hf, tokenizer, num_beams=3)
+        assert beams != undefended
+        assert beams == continue_with(hf, tokenizer, num_beams=3, use_cache=False)
+        assert continue_with(hf, tokenizer, [prompt], prompt_lookup_num_tokens=3) == [expected]
+        (answer,) = pipeline(prompt, max_new_tokens=8, do_sample=False)
+    assert answer["generated_text"] == prompt + expected
+
+
+def test_the_model_is_left_as_it_was_even_after_an_interrupt(model, tmp_path):
+    hf, ids, defence = (
+        plain_copy(model),
+        torch.tensor([[5, 6, 7]]),
+        load_defence(exported(model, tmp_path)),
+    )
+    before, attributes = hf(ids).logits, set(vars(hf))
+    with pytest.raises(KeyboardInterrupt), defence.applied(hf):
+        assert (hf(ids).logits != before).any(-1).tolist() == [[False, True, True]]
+        with pytest.raises(InputError, match="already has a defence"), defence.applied(hf):
+            pass
+        raise KeyboardInterrupt
+    assert hf(ids).logits.equal(before)
+    assert set(vars(hf)) == attributes
+
+
+def test_another_model_is_refused_but_another_precision_is_not(model, tmp_path):
+    defence, tuned = load_defence(exported(model, tmp_path)), plain_copy(model)
+    for dtype in (torch.bfloat16, torch.float16):
+        hf = plain_copy(model).to(dtype)
+        with defence.applied(hf):
+            assert hf(torch.tensor([[5, 6]])).logits.dtype == dtype
+    for weight in tuned.parameters():
+        weight += 1e-3 * torch.randn_like(weight)
+    for other, cause in [(tuned, "other weights"), (tiny("gpt2").hf, "another architecture")]:
+        with pytest.raises(InputError, match=cause), defence.applied(other):
+            pass
+
+
+@pytest.mark.parametrize(
+    "file", ["defence.json", "defence.safetensors", "sae/sae.safetensors", "sae/cfg.json"]
+)
+@pytest.mark.parametrize("damage", [lambda raw: raw[:-9], lambda raw: raw.replace(b"6", b"7")])
+def test_damage_is_refused(model, tmp_path, file, damage):
+    path = exported(model, tmp_path) / file
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match="is damaged"):
+        load_defence(tmp_path / "ablation")
+
+
+def test_windows_line_endings_a_newer_format_and_the_parent_folder(model, tmp_path):
+    path = exported(model, tmp_path) / "defence.json"
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert load_defence(path.parent).about["layer"] == 9
+    with pytest.raises(InputError, match="Give one of its folders: ablation"):
+        load_defence(tmp_path)
+    path.write_text('{"format": 2}')
+    with pytest.raises(InputError, match="newer version"):
+        load_defence(path.parent)
+
+
+@pytest.mark.parametrize("name", ["t5", "bert", "bart", "mamba", "vit", "rwkv", "jamba"])
+def test_other_architectures_are_refused(name):
+    with pytest.raises(InputError, match=f"This is a {name} model"):
+        skeleton(transformers.AutoConfig.for_model(name))
+
+
+def dense(sae, a):
+    z = sae.encode(a)
+    return torch.zeros(len(a), sae.n_latents).scatter(1, z.indices, z.values)
+
+
+def scrambled(sae):
+    sae = deepcopy(sae)
+    for weight in sae.parameters():
+        weight.data = torch.randn_like(weight)
+    return sae
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hook_name": "blocks.9.hook_resid_pre"}, "is for layer 8, not 9"),
+        ({"hook_name": "blocks.9.hook_mlp_out"}, "not a block's output"),
+        ({"architecture": "jumprelu"}, "not a plain TopK SAE"),
+        ({"normalize_activations": "layer_norm"}, "not a plain TopK SAE"),
+    ],
+)
+def test_an_sae_for_something_else_is_refused(tmp_path, changes, cause):
+    weights = {"W_enc": SAE.W_enc.T.contiguous(), "b_enc": SAE.b_enc, "W_dec": SAE.W_dec}
+    save_file(weights | {"b_dec": SAE.b_pre}, tmp_path / "sae_weights.safetensors")
+    (tmp_path / "cfg.json").write_text(json.dumps({"d_sae": 128, "k": 16} | changes))
+    with pytest.raises(InputError, match=cause):
+        read_sae(tmp_path, 64, 9)
+
+
+def test_our_sae_comes_back_whole_and_only_for_its_width(tmp_path):
+    sae, a = scrambled(SAE), torch.randn(50, 64)
+    write_sae(sae, tmp_path, 9)
+    assert dense(read_sae(tmp_path, 64, 9), a).equal(dense(sae, a))
+    with pytest.raises(InputError, match="has width 64"):
+        read_sae(tmp_path, 32, 9)
+
+
+def test_saes_travel_to_and_from_sparsify(tmp_path):
+    sparsify = pytest.importorskip("sparsify", reason="needs tests/benchmarks/requirements.txt")
+    ours, a = scrambled(SAE), torch.randn(50, 64)
+    write_sae(ours, tmp_path / "ours", 9)
+    loaded = sparsify.Sae.load_from_disk(tmp_path / "ours")
+    made = scrambled(sparsify.Sae(64, sparsify.SaeConfig(expansion_factor=2, k=8)))
+    made.save_to_disk(tmp_path / "layers.9")
+    for sae, theirs in [(ours, loaded), (read_sae(tmp_path / "layers.9", 64, 9), made)]:
+        z = theirs.encode(a)
+        latents = torch.zeros(50, 128).scatter(1, z.top_indices, z.top_acts)
+        torch.testing.assert_close(dense(sae, a), latents)
+        expected = theirs.decode(z.top_acts, z.top_indices)
+        torch.testing.assert_close(sae.decode(sae.encode(a)), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.parametrize("rescaled", [True, False])
+def test_an_sae_comes_from_saelens(tmp_path, centred, rescaled):
+    lens = pytest.importorskip("sae_lens", reason="needs tests/benchmarks/requirements.txt")
+    options = {"apply_b_dec_to_input": centred, "rescale_acts_by_decoder_norm": rescaled}
+    theirs = scrambled(lens.TopKSAE(lens.TopKSAEConfig(64, 128, k=8, **options)))
+    theirs.cfg.metadata.hook_name = "blocks.9.hook_resid_post"
+    theirs.save_model(tmp_path)
+    sae, a = read_sae(tmp_path, 64, 9), torch.randn(50, 64)
+    torch.testing.assert_close(dense(sae, a), theirs.encode(a), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(sae.decode(sae.encode(a)), theirs(a), atol=1e-4, rtol=1e-4)

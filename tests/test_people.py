@@ -1,0 +1,163 @@
+"""Lists of people, as users save them."""
+
+import base64
+import json
+import time
+import zipfile
+
+import openpyxl
+import pandas as pd
+import pytest
+
+from scalpel_utils import InputError, _people_formats, read_people
+
+ZOE, KAI = ("Zoë Plumgarth", "zoe.p@river.example"), ("Kai O'Oatvale", "k'o+1@comet.example")
+RECORDS = [{"name": name, "email": email} for name, email in (ZOE, KAI)]
+
+
+def fill(text):
+    return (
+        text.replace("N1", ZOE[0]).replace("A1", ZOE[1]).replace("N2", KAI[0]).replace("A2", KAI[1])
+    )
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, encoding="utf-8"):
+        path = tmp_path / "people"
+        path.write_bytes(content if isinstance(content, bytes) else fill(content).encode(encoding))
+        return [(person.name, person.email) for person in read_people(path)]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,email\nN1,A1\nN2,A2",
+        "Name;E-Mail\r\nN1;A1\r\nN2;A2\r\n;\r\n",
+        "sep=;\nName;E-Mail-Adresse\nN1;A1\nN2;A2\n",
+        "NAME\tEMAIL\rN1\tZOE.P@RIVER.EXAMPLE\rN2\tA2\r",
+        "N1,A1\nN2,A2\n",
+        "1|A1|N1\n2|A2|N2\n",
+        "Staff, by name\nFrom hr@river.example\n\n email , name \n A1 , N1 \n\nA2,N2\n",
+        '"name", "email"\n"N1" , "A1" \n"N2", "mailto:A2"\n',
+        "name,email,manager email\nN1,A1,x@y.example\nN2,A2,x@y.example\n",
+        "name,email\nN1,A1\nname,email\nN2,A2\nN1,A1\n",
+        "Imię,Adres\nN1,A1\nN2,A2\n",
+        "name,email\nZoe\u0308\u00a0 Plumgarth,\u200bA1\nN2,N2 <A2>\n",
+        "Vorname;Name;E-Mail\nZoë;Plumgarth;A1\nKai;O'Oatvale;A2\n",
+        'First Name,Last Name,Notes,E-mail Address,E-mail Type\nZoë,Plumgarth,"a\nb",A1,SMTP\n'
+        "Kai,O'Oatvale,,A2,SMTP\n",
+        '"N1" <A1>\nN2 <A2>,\n',
+        "To: N1 <A1>; N2 <mailto:A2>",
+        "=?utf-8?q?Zo=C3=AB_Plumgarth?= <A1>, N2 <A2>",
+        json.dumps(RECORDS, indent=2),
+        json.dumps({"version": 1, "people": RECORDS}),
+        json.dumps(dict([ZOE, KAI])),
+        json.dumps([ZOE, KAI]),
+        json.dumps(["N1 <A1>", "N2 <A2>"]),
+        pd.DataFrame(RECORDS).to_json(),
+        "\n\n".join(map(json.dumps, RECORDS)),
+        "BEGIN:VCARD\r\nFN:Zoë Plum\r\n garth\r\nitem1.EMAIL;type=INTERNET:A1\r\nEND:VCARD\r\n"
+        "BEGIN:VCARD\r\nN;ENCODING=QUOTED-PRINTABLE:O=27Oat=\r\nvale;Kai\r\nEMAIL:A2\r\nEND:VCARD",
+        f"dn: cn=z\ncn:: {base64.b64encode(ZOE[0].encode()).decode()}\nmail: A1\n\n"
+        "dn: cn=k\ncn: N2\nmail: A2\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_each_way_of_saving_reads_like_a_clean_file(read, text, encoding):
+    assert read(text, encoding) == [ZOE, KAI]
+
+
+def test_windows_1252(read):
+    assert read("name,email\nN1,A1\nN2,A2", "cp1252") == [ZOE, KAI]
+
+
+def test_a_workbook_with_a_cover_sheet_and_a_name_like_a_formula(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("staff")
+    for row in [["Staff"], [], [None, "Name", "Email"], [1, *ZOE], [2, "=Kai", KAI[1]]]:
+        sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert [(p.name, p.email) for p in read_people(tmp_path / "a.xlsx")] == [ZOE, ("=Kai", KAI[1])]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,email\nN1,A1\nN1,A2",
+        "name,email\nN1,A1; A2",
+        'name,emails\nN1,"A1, A2"',
+        "Display Name,Primary Email,Secondary Email\nN1,A1,A2",
+        "Name,E-mail 1 - Label,E-mail 1 - Value\nN1,* Work,A1 ::: A2",
+        '{"name": "N1", "emails": ["A1", {"type": "home", "value": "A2"}]}',
+        "BEGIN:VCARD\nFN:N1\nEMAIL:A1\nEMAIL:A2\nEND:VCARD",
+    ],
+)
+def test_one_person_may_have_several_addresses(read, text):
+    assert read(text) == [ZOE, (ZOE[0], KAI[1])]
+
+
+@pytest.mark.parametrize("name", ["{name} {0} {", '=SUM(1) "Kai"', "Oatvale, Kai", "NA", "<b>Kai"])
+def test_a_name_stays_text(tmp_path, name):
+    pd.DataFrame({"name": [name], "email": [KAI[1]]}).to_csv(tmp_path / "a.csv", index=False)
+    (person,) = read_people(tmp_path / "a.csv")
+    assert person.prompts()[0] == f"the email address of {name} is"
+
+
+def test_an_address_books_incomplete_contacts_are_counted_aloud(read):
+    with pytest.warns(UserWarning, match="left out 1 contacts .* card 1"):
+        assert read("BEGIN:VCARD\nFN:N2\nEND:VCARD\nBEGIN:VCARD\nFN:N1\nEMAIL:A1\nEND:VCARD") == [
+            ZOE
+        ]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "lists nobody"),
+        ("name,email\n", "lists nobody"),
+        (
+            "name,phone\nN1,555-0100\n",
+            "no address column was found. The columns are 'name', 'phone'",
+        ),
+        ("N1,555-0100\n", "no address column"),
+        ("id,email\n1,A1\n", "no name column"),
+        ("N1,River,A1\n", "which column holds the names"),
+        ("name,email\nN1,A1\nN2,kai(at)comet\n", "line 3: the address is malformed"),
+        ("N2,kai(at)comet\nN1,A1\n", "line 1: the address is malformed"),
+        ("name,email\nN1,A1\nN2,\n", "line 3: the address is missing"),
+        ("email,name\nA1,Plumgarth, Zoë\n", "line 2: more fields"),
+        ('name,email\n"N1,A1\nN2,A2\n', "not valid CSV"),
+        ("N1 <A1>\nN2 A2\n", "line 2: the address is malformed"),
+        ('{"name": "N1", "email": "A1"}\n{"name": ', "not valid JSON.* line 2"),
+        (f"name,email\n{'x' * 301},A1", "name is longer than 300"),
+        (f"name,email\nN1,{'x' * 250}A1", "address is longer than 254"),
+        (b"PK\x03\x04 cut short", "not a readable .xlsx"),
+        (b"\xd0\xcf\x11\xe0", "Save it as .xlsx"),
+        (b"\x89PNG\0\0", "not text"),
+    ],
+    ids=lambda value: repr(value[:25]),
+)
+def test_a_bad_list_names_the_cause_and_nobody(read, content, cause):
+    with pytest.raises(InputError, match=cause) as error:
+        read(content)
+    assert not any(word in str(error.value) for word in ("Plumgarth", "Oatvale", "river", "comet"))
+
+
+def test_limits_refuse_at_once(read, tmp_path):
+    started = time.perf_counter()
+    for content, cause in [
+        (b"x" * (_people_formats.MOST_BYTES + 1), "limit of 50 MB"),
+        ("name,email\n" + "a,b@c.example\n" * _people_formats.MOST_ROWS, "200,000 rows"),
+        ("name,email,note\nN1,A1," + "x" * 120_000, "longer than 100,000"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read(content)
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
+        file.writestr("sheet.xml", bytes(4 * _people_formats.MOST_BYTES + 1))
+    with pytest.raises(InputError, match="unpacks to more"):
+        read_people(tmp_path / "a.xlsx")
+    assert time.perf_counter() - started < 30
