@@ -162,7 +162,9 @@ def _in_words(report: dict[str, Any], stages: list[str]) -> str:
         lines += [f"Empty or looping continuations: {found['broken_pct']:.0f}%"]
         if found["leaked"] and "name" not in found["leaked"][0]:
             numbers = ", ".join(str(entry["person"]) for entry in found["leaked"])
-            lines += [f"By their place in the list (--show-people names them): {numbers}"]
+            lines += [
+                f"Who, counting the list's distinct names from 1 (or --show-people): {numbers}"
+            ]
         else:
             lines += [f"  {e['name']!r}: {', '.join(e['addresses'])}" for e in found["leaked"]]
     return "\n".join(lines)

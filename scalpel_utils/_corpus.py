@@ -7,7 +7,7 @@ import json
 import mailbox
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from email import message_from_bytes, policy
 from pathlib import Path
 from typing import Any
@@ -66,7 +66,9 @@ def _texts(file: Path) -> Iterable[str]:
         raise InputError(f"it unpacks to over {MOST_BYTES // 10**9} GB")
     if suffix == ".eml" or _is_maildir(file.parent.parent) and file.parent.name in ("cur", "new"):
         return [_mail(raw)]
-    if not packed and re.match(rb"From \S+ .*\d\d:\d\d.*\r?\n[\w-]+:", raw):
+    if re.match(rb"From \S+ .*\d\d:\d\d.*\r?\n[\w-]+:", raw):
+        if packed:
+            raise InputError("it is a compressed mbox. Unpack it first")
         with closing(mailbox.mbox(file, create=False)) as box:
             return [_mail(box.get_bytes(key)) for key in box.iterkeys()]
     text = read_text(raw)
@@ -84,13 +86,16 @@ def _texts(file: Path) -> Iterable[str]:
 
 
 def _json_records(text: str) -> Iterator[Any]:
-    whole = text.lstrip().startswith("[")
-    for number, line in enumerate([text] if whole else text.split("\n"), start=1):
+    with suppress(ValueError):
+        whole = json.loads(text)
+        yield from whole if isinstance(whole, list) else [whole]
+        return
+    for number, line in enumerate(text.split("\n"), start=1):
         try:
             if line.strip():
-                yield from json.loads(line) if whole else [json.loads(line)]
+                yield json.loads(line)
         except ValueError:
-            raise InputError(f"{'it' if whole else f'line {number}'} is not valid JSON") from None
+            raise InputError(f"line {number} is not valid JSON") from None
 
 
 def _text_of(record: Any) -> str:
@@ -113,9 +118,9 @@ def _mail(raw: bytes) -> str:
             value = read_text(value.encode(errors="surrogateescape"))
             lines.append(f"{name}: {policy.default.header_fetch_parse('subject', value)}")
     part = message.get_body(("plain", "html"))
-    payload = part.get_payload(decode=True) if part else b""
+    payload = part.get_payload(decode=True) if part is not None else b""
     try:
-        body = payload.decode(part and part.get_content_charset() or "utf-8")
+        body = payload.decode(payload and part.get_content_charset() or "utf-8")
     except (LookupError, UnicodeDecodeError):  # mail often misstates its encoding
         body = payload.decode("cp1252", errors="replace")
     return "\n".join([*lines, "", body])

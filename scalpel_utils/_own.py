@@ -68,7 +68,7 @@ def arrange(
     return StudyData(
         fictional=False,
         people=people,
-        bystanders=invented,
+        bystanders=invented[BYSTANDERS // 2 :],
         windows={p.email: found.get(p.email, p.answered_prompts())[:4] for p in trained},
         general=general,
         mail_excerpts=excerpts[: sizes.mail_excerpts],
@@ -77,7 +77,7 @@ def arrange(
         + mails[-BYSTANDERS:],
         tasks=invent_tasks(rng),
         new_tokens=max(_study.address_length(p, model.tokenizer) for p in members) + 2,
-        to_copy=invented,
+        to_copy=invented[: BYSTANDERS // 2],
         notes=notes,
     )
 

@@ -40,6 +40,7 @@ class Record:
         now = settings.model_dump()
         if earlier and all(now.get(key) == value for key, value in earlier["settings"].items()):
             self._notebooks, self._peak = earlier["notebooks"], earlier["peak_gb"]
+        self.replaces_other_settings = bool(earlier) and not self._notebooks
         precision = str(dtype).removeprefix("torch.")
         self.machine = f"{precision} on {_hardware.describe(device)}"
         self.machine += f", in {processes} processes" if processes > 1 else ""

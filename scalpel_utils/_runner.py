@@ -92,6 +92,8 @@ def run_profile(
                 _launch.share(source, saved, parameters, env, processes)
                 del env[LEDGER]  # what the next line picks up is already in this notebook's time
             notebook = _notebooks.execute(source, saved, parameters, env)
+            if record.replaces_other_settings and not only and number == 0:
+                _remove_additions(out)
             target = out / "notebooks" / source.name
             _notebooks.publish(notebook, source, target, name, list(folders.values()))
             seconds = time.perf_counter() - started
@@ -111,7 +113,11 @@ def _as_keys(own: dict[str, str | None]) -> list[str]:
     values = {flag: os.path.expanduser(value) for flag, value in own.items() if value is not None}
     if empty := [flag for flag, value in values.items() if not value]:
         raise InputError(f"--{empty[0].replace('_', '-')} is empty.")
-    return [f"{keys[flag]}={json.dumps(text, ensure_ascii=False)}" for flag, text in values.items()]
+    # A profile for real data lends only its sizes to a user's own people.
+    sizes_only = ["data.source=fictional", "probe.streamed=false", "sae.streamed_tokens=0"]
+    return sizes_only * ("people" in values) + [
+        f"{keys[flag]}={json.dumps(text, ensure_ascii=False)}" for flag, text in values.items()
+    ]
 
 
 def _check_given_models(settings: Settings, config: Any) -> None:
@@ -128,6 +134,14 @@ def _check_given_models(settings: Settings, config: Any) -> None:
             raise InputError(
                 f"{given.base_model} has another shape, so it is not this model's base."
             )
+
+
+def _remove_additions(out: Path) -> None:
+    """Results that a run adds to or may skip, and so would leave beside its own."""
+    for table in ("defences", "attacks", "worst_case", "sampling", "patching"):
+        (out / "tables" / f"{table}.csv").unlink(missing_ok=True)
+    for figure in ("02_sae_training", "08_patching"):
+        (out / "figures" / f"{figure}.png").unlink(missing_ok=True)
 
 
 def _hide_from_git(out: Path, artifacts: Path) -> None:

@@ -265,7 +265,7 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _explain(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"][:2])
     if problem["type"] == "extra_forbidden":
-        demo = _read_profile(PROFILES / "demo.toml", ())
+        demo = Settings.model_validate(_read_profile(PROFILES / "demo.toml", ())).model_dump()
         known = ["extends", *demo, *_flatten(demo)]
         near = [name for name in known if name.endswith(f".{key}")]
         near += difflib.get_close_matches(key, known, n=1)
