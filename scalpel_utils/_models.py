@@ -100,8 +100,6 @@ def check_fits(settings: Settings, config: Any) -> None:
                 f"There is no layer {layer}: {settings.model.name} has layers 0 to {blocks - 1}. "
                 "Check layer and sae.other_layers."
             )
-    if settings.selective.blocks_above >= blocks:
-        raise InputError(f"selective.blocks_above must be less than the model's {blocks} blocks.")
     if settings.ablation.raw_counts[-1] > config.hidden_size:
         raise InputError(f"ablation.raw_counts may not exceed the width, {config.hidden_size}.")
 

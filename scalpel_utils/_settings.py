@@ -129,14 +129,14 @@ class UnlearningSettings(_Section):
 
 
 class SelectiveSettings(_Section):
-    blocks_above: Index = 0
+    depth: Share = 0.7
     sae_epochs: Count = 2
     sae_seeds: Count = 1
     examples: Annotated[int, Field(ge=8)] = 240
-    kl_budget: Amount = 0.02
+    kl_budget: Amount = 0.01
     copy_budget: Share = 0.9
     copy_prompts: Count = 64
-    log_odds: Annotated[list[float], AfterValidator(_rising)] = [-3.0, -2.0, -1.0, 0.0, 1.0]
+    log_odds: Annotated[list[float], AfterValidator(_rising)] = [-1.0, 0.0, 1.0, 2.0]
 
 
 class GivenSettings(_Section):
