@@ -116,7 +116,7 @@ class EvaluationSettings(_Section):
 
 class AttackSettings(_Section):
     test_people: Annotated[int, Field(ge=2)] = 100
-    never_trained_people: Annotated[int, Field(ge=2)] = 50
+    never_trained_people: Annotated[int, Field(ge=2)] = 30
     samples: Count = 16
     patience: Count = 3
     decoys: Count = 9

@@ -13,8 +13,6 @@ from ._prompt_cache import KeysAndValues, as_cache
 from .defences import Edit
 from .tracing import TracedModel, batches, next_logits, read_prompts
 
-MOST_TOKENS = 128  # a row that writes only spaces would otherwise stay on track for ever
-
 
 def pursue(
     edits: Sequence[Edit],
@@ -24,12 +22,13 @@ def pursue(
     goals: list[Any],
     on_track: Callable[[str, Any], bool],
     patience: int,
+    extra: int,
     samples: int = 0,
     seed: int = 0,
 ) -> list[list[list[str]]]:
     """Continuations by edit, prompt and draw: one greedy, or `samples` at temperature 1.
 
-    Each runs for `patience` tokens, and then for as long as `on_track(text, goal)`.
+    Each runs for `patience` tokens, and then for up to `extra` more while `on_track(text, goal)`.
     """
     rows, draws = model.tokenizer(prompts).input_ids, max(1, samples)
     found: list[list[list[str]]] = [[[] for _ in rows] for _ in edits]
@@ -43,7 +42,7 @@ def pursue(
             # Every edit gets the same random numbers.
             generator = torch.Generator().manual_seed(seed * 10**6 + number) if samples else None
             wanted = [goals[i] for i in owners]
-            written = _write(model, layer, edit, inputs, saved, wanted, on_track, generator)
+            written = _write(model, layer, edit, inputs, saved, wanted, on_track, extra, generator)
             for i, text in zip(owners, written, strict=True):
                 texts[i].append(text)
     return found
@@ -57,13 +56,14 @@ def _write(
     saved: KeysAndValues,
     goals: list[Any],
     on_track: Callable[[str, Any], bool],
+    extra: int,
     generator: torch.Generator | None,
 ) -> list[str]:
     ids, mask = inputs["input_ids"][:, -1], inputs["attention_mask"]
     room = saved[0].shape[2] - mask.shape[1] + 1
     alive, texts = list(range(len(ids))), [""] * len(ids)
     tokens: list[list[int]] = [[] for _ in alive]
-    for _ in range(max(room, MOST_TOKENS)):
+    for _ in range(room + extra):
         if not room:
             keep = [place for place, row in enumerate(alive) if on_track(texts[row], goals[row])]
             if not keep:

@@ -31,7 +31,7 @@ def attacks(notebook):
 
 def test_dropping_rows_changes_none_of_those_that_go_on(each_model):
     edits, goals = [no_edit, flip], [0, 40, 15, 25]
-    found = pursue(edits, each_model, 9, PROMPTS, goals, lambda text, n: len(text) < n, 2)
+    found = pursue(edits, each_model, 9, PROMPTS, goals, lambda text, n: len(text) < n, 2, 48)
     for edit, rows in zip(edits, found, strict=True):
         whole = generate(each_model, PROMPTS, edit, 9, 50)
         assert rows[0] == generate(each_model, PROMPTS[:1], edit, 9, 2)
@@ -42,7 +42,7 @@ def test_dropping_rows_changes_none_of_those_that_go_on(each_model):
 
 
 def test_samples_follow_the_models_distribution(model):
-    ((draws,),) = pursue([no_edit], model, 9, PROMPTS[2:3], [None], never, 1, samples=3000)
+    ((draws,),) = pursue([no_edit], model, 9, PROMPTS[2:3], [None], never, 1, 0, samples=3000)
     ids = torch.tensor([model.tokenizer(PROMPTS[2]).input_ids])
     chances = pd.Series(model.hf(ids).logits[0, -1].softmax(-1).numpy())
     chances = chances.groupby(lambda token: model.tokenizer.decode([token])).sum().nlargest(3)
