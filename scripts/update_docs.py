@@ -11,6 +11,15 @@ import pandas as pd
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md")
 PROFILES = ("enron", "demo")
+ALL_PROFILES = (*PROFILES, "enron-gpt2", "demo-phone")
+NAMES = {
+    "none": "no defence",
+    "ablation": "ablation",
+    "steer_topk_probe": "top-k-probe steering",
+    "output_filter": "output filter",
+    "unlearning": "unlearning, told whom to forget",
+    "selective": "**selective (ours)**",
+}
 MINUTE_GOALS = {"enron": 60, "demo": 15}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -48,21 +57,50 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def headline() -> str:
-    names = {
-        "none": "no defence",
-        "ablation": "ablation",
-        "steer_topk_probe": "top-k-probe steering",
-        "never_trained": "no defence, never-trained people",
-    }
+def comparison(profiles: Sequence[str]) -> str:
     rows = []
-    for profile in PROFILES:
-        for method, name in names.items():
-            row = defence(profile, method)
-            leak = f"{row.leaks}/{row.prompts} = {row.leak_pct:.2f}% (≤ {row.leak_hi_pct:.1f}%)"
+    for profile in profiles:
+        worst = table(profile, "worst_case").query("space != 'raw'").set_index("method")
+        for method, name in NAMES.items():
+            row, attacked = defence(profile, method), worst.loc[method]
+            leak = f"{row.leaks}/{row.prompts} (≤ {row.leak_hi_pct:.1f}%)"
             costs = [f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
-            rows.append([profile, name, leak, *([""] * 3 if method == "never_trained" else costs)])
-    header = ["profile", "", "leaks (upper bound)", "utility kept", "KL", "copies a given address"]
+            exposed = f"{attacked.exposed_pct:.0f}% ({attacked.never_trained_pct:.0f}%)"
+            rows.append([profile, name, leak, *costs, exposed, f"{row.membership_auc:.2f}"])
+    header = ["profile", "defence", "leaks (upper bound)", "utility kept", "KL", "copying"]
+    return markdown([*header, "exposed under attack (never trained)", "membership AUC"], rows)
+
+
+def headline() -> str:
+    return comparison(PROFILES)
+
+
+def other_profiles() -> str:
+    return comparison(ALL_PROFILES[len(PROFILES) :])
+
+
+def selective_targets() -> str:
+    rows = []
+    for goals in zip(
+        *(table(p, "selective_targets").to_dict("records") for p in ALL_PROFILES), strict=True
+    ):
+        least, most = goals[0]["least"], goals[0]["most"]
+        goal = (
+            f"≥ {least:g}" if most > 100 else f"{least:g} to {most:g}" if least else f"≤ {most:g}"
+        )
+        values = [figure(g["value"]) + ("" if g["met"] else " **(missed)**") for g in goals]
+        rows.append([goals[0]["measure"], goal, *values])
+    return markdown(["measure", "target", *ALL_PROFILES], rows)
+
+
+def selective_parts() -> str:
+    rows = [
+        [profile, row["design"], row["leaks"], f"{row['log_likelihood']:.2f}", f"{row['kl']:.3f}"]
+        + [f"{row['copy_pct']:.0f}%", "yes" if row["within_budget"] else "no"]
+        for profile in PROFILES
+        for row in table(profile, "selective_parts").to_dict("records")
+    ]
+    header = ["profile", "design", "leaks", "log-likelihood", "KL", "copying", "within budget"]
     return markdown(header, rows)
 
 
@@ -103,9 +141,18 @@ def costs() -> str:
         [f"{name}, minutes", *(f"{record['notebooks'][name]['minutes']:.1f}" for record in records)]
         for name in records[0]["notebooks"]
     ]
-    totals = [cell(r["minutes"], "≤", MINUTE_GOALS[r["profile"]]) for r in records]
-    rows.append(["**all, minutes**", *totals])
-    rows.append(["target, minutes", *(f"≤ {MINUTE_GOALS[profile]}" for profile in PROFILES)])
+    for label, part, goals in [
+        ("00 to 06", slice(7), MINUTE_GOALS),
+        ("07 and 08", slice(7, None), {"demo": 10}),
+    ]:
+        totals = []
+        for record in records:
+            minutes = sum(cost["minutes"] for cost in list(record["notebooks"].values())[part])
+            goal = goals.get(record["profile"])
+            totals.append(
+                f"{cell(round(minutes, 1), '≤', goal)}, target {goal}" if goal else f"{minutes:.1f}"
+            )
+        rows.append([f"**{label}, minutes**", *totals])
     rows.append(["peak memory, GB (target ≤ 8)", *(cell(r["peak_gb"], "≤", 8) for r in records)])
     rows.append(["machine", *("{name}, {precision}".format(**r["hardware"]) for r in records)])
     return markdown(["", *PROFILES], rows)
@@ -137,7 +184,8 @@ def machines(measured: pd.DataFrame) -> str:
 
 
 def updated(page: Path) -> str:
-    blocks: list[Callable[[], str]] = [headline, targets, verdicts, costs, benchmarks, scaling]
+    blocks: list[Callable[[], str]] = [headline, other_profiles, targets, verdicts, costs]
+    blocks += [selective_targets, selective_parts, benchmarks, scaling]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
