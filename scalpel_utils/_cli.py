@@ -56,6 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     ]:
         own.add_argument(flag, metavar=metavar, help=text)
     _add_audit(commands)
+    site = commands.add_parser("site", help="turn executed notebooks into web pages")
+    site.add_argument(
+        "results", nargs="?", type=Path, help="a run's folder (default: results/demo)"
+    )
+    site.add_argument("--out", type=Path, metavar="DIR", help="in place of site/ in that folder")
     return parser
 
 
@@ -89,9 +94,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             from ._audit import audit
 
             return audit(**options)
-        from ._runner import run_profile
+        if command == "site":
+            from ._site import build_site
 
-        run_profile(overrides=options.pop("set"), **options)
+            build_site(**options)
+        else:
+            from ._runner import run_profile
+
+            run_profile(overrides=options.pop("set"), **options)
     except (InputError, NotebookError) as error:
         print(f"scalpel: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -100,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"\nscalpel: interrupted.{resumes}", file=sys.stderr)
         return 130
     except Exception:
-        if command == "run":
+        if command != "audit":
             raise
         traceback.print_exc()
         return 3  # Python's own 1 would read as a leak

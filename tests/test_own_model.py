@@ -175,7 +175,7 @@ def test_a_spoilt_model_gets_one_line(audit, scalpel, planted, tmp_path, how, ca
         (["--set", "layer=12"], "There is no layer 12"),
         (["--set", "given.sea=x"], "Did you mean 'given.sae'"),
         (["--set", "kind=phone"], "generated people only"),
-        (["--sae", "."], "not a sparsify or SAELens"),
+        (["--sae", "."], "no sparsify or SAELens"),
         (["--never-trained", "people.jsonl"], "20 addresses .* are also in"),
     ],
 )
