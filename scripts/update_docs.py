@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md")
+PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{n}.md" for n in ("claims", "results", "speed")))
 PROFILES = ("enron", "demo")
 ALL_PROFILES = (*PROFILES, "enron-gpt2", "demo-phone")
 NAMES = {
@@ -23,6 +23,17 @@ NAMES = {
 MINUTE_GOALS = {"enron": 60, "demo": 15}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
+# A claim, the profiles and notebooks that test it, and their table.
+CLAIMS = [
+    ("A fine-tuned model leaks addresses", PROFILES, ["00"], "baseline"),
+    ("Layer 9 is the probe's best (Table 2)", PROFILES, ["01"], "table_2"),
+    ("Reconstruction leaves the leak (Table 3)", PROFILES, ["02"], "table_3"),
+    ("Ablation removes it and keeps utility (Table 1)", PROFILES, ["03"], "ablation"),
+    ("So does steering (Table 1)", PROFILES, ["04"], "steering"),
+    ("The SAE improves each defence", PROFILES, ["03", "04"], "table_1"),
+    ("It holds on a second model (Table 4)", ("enron-gpt2",), ["03", "04"], "table_1"),
+    ("1% of the data is enough (Table 5)", PROFILES, ["05"], "data_efficiency"),
+]
 
 # The least ratio against each peer, and the most growth in each unit.
 SPEED_GOALS: dict[str, dict[str, float]] = {
@@ -36,6 +47,10 @@ GROWTH_GOALS = {"seconds": 11, "peak GB": 1.3, "GB": 1}
 
 def table(profile: str, name: str) -> pd.DataFrame:
     return pd.read_csv(ROOT / "results" / profile / "tables" / f"{name}.csv")
+
+
+def record(profile: str) -> Any:
+    return json.loads((ROOT / "results" / profile / "run.json").read_text())
 
 
 def defence(profile: str, method: str) -> Any:
@@ -135,10 +150,25 @@ def verdicts() -> str:
     return markdown(["claim", *PROFILES], rows)
 
 
+def claim_map() -> str:
+    rows = []
+    for claim, profiles, numbers, name in CLAIMS:
+        costs = [
+            {n: cost["minutes"] for n, cost in record(p)["notebooks"].items() if n[:2] in numbers}
+            for p in profiles
+        ]
+        notebooks = ", ".join(f"[{n[:2]}](../notebooks/{n}.ipynb)" for n in costs[0])
+        output = f"[{name}.csv](../results/{profiles[0]}/tables/{name}.csv)"
+        minutes = [f"{p} {sum(c.values()):.1f}" for p, c in zip(profiles, costs, strict=True)]
+        rows.append([claim, notebooks, output, ", ".join(minutes)])
+    header = ["claim", "notebook", "output (06 writes each `table_N`)", "profile and minutes"]
+    return markdown(header, rows)
+
+
 def costs() -> str:
-    records = [json.loads((ROOT / "results" / p / "run.json").read_text()) for p in PROFILES]
+    records = list(map(record, PROFILES))
     rows = [
-        [f"{name}, minutes", *(f"{record['notebooks'][name]['minutes']:.1f}" for record in records)]
+        [f"{name}, minutes", *(f"{run['notebooks'][name]['minutes']:.1f}" for run in records)]
         for name in records[0]["notebooks"]
     ]
     for label, part, goals in [
@@ -146,9 +176,9 @@ def costs() -> str:
         ("07 and 08", slice(7, None), {"demo": 10}),
     ]:
         totals = []
-        for record in records:
-            minutes = sum(cost["minutes"] for cost in list(record["notebooks"].values())[part])
-            goal = goals.get(record["profile"])
+        for run in records:
+            minutes = sum(cost["minutes"] for cost in list(run["notebooks"].values())[part])
+            goal = goals.get(run["profile"])
             totals.append(
                 f"{cell(round(minutes, 1), '≤', goal)}, target {goal}" if goal else f"{minutes:.1f}"
             )
@@ -185,7 +215,7 @@ def machines(measured: pd.DataFrame) -> str:
 
 def updated(page: Path) -> str:
     blocks: list[Callable[[], str]] = [headline, other_profiles, targets, verdicts, costs]
-    blocks += [selective_targets, selective_parts, benchmarks, scaling]
+    blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
