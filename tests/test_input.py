@@ -49,7 +49,7 @@ def test_bad_profile_files(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("smok", "Unknown profile 'smok'. Give colab, demo, enron,"),
+        ("smok", "Unknown profile 'smok'. Give colab, demo, demo-phone, enron,"),
         ("absent.toml", "no profile file"),
         ("smoke --set sae.n_latent=9", "Did you mean 'sae.n_latents'?"),
         ("smoke --set k=9", "Did you mean 'sae.k'?"),
@@ -62,7 +62,7 @@ def test_bad_profile_files(tmp_path, text, message):
         ("smoke --set layer=12", "has layers 0 to 11"),
         ("smoke --set sae.other_layers=[40]", "no layer 40"),
         ("smoke --set model.name=tiny:bert", "Unknown model"),
-        ("smoke --set model.name=/no/such/model", "Cannot load the model"),
+        ("smoke --set model.name=/no/such/model", "There is no model folder"),
         ("smoke --only 42", "no notebook '42'"),
         ("smoke --only 1 --force 2", "--only leaves out"),
         ("smoke --processes 0", "must be 1 or more"),
