@@ -57,10 +57,9 @@ def arrange(
     )
     general, note = _general_text(given.corpus, settings, model, sample)
 
-    invented = _fictional.invent_people(BYSTANDERS, rng)
-    mails = [mail for person in invented for mail in _fictional.invent_mails(person, 1, rng)]
-    mails = rng.sample(given.corpus, len(given.corpus)) + mails  # the user's own come first
-    held_out = _study.mentions_held_out(people)
+    held_out, invented = _study.mentions_held_out(people), _strangers(given, rng)
+    generated = [mail for person in invented for mail in _fictional.invent_mails(person, 1, rng)]
+    mails = rng.sample(given.corpus, len(given.corpus)) + generated  # the user's own come first
     around = (piece for mail in mails for piece in _study.around_addresses(mail))
     excerpts = [piece for piece in dict.fromkeys(around) if not held_out(piece)]
     notes += [note, "Generated mail fills up the text with addresses for the probe and the SAE."]
@@ -74,12 +73,20 @@ def arrange(
         mail_excerpts=excerpts[: sizes.mail_excerpts],
         plain_excerpts=_study.plain_endings(mails)[: sizes.mail_excerpts],
         probe_documents=[t[:8000] for t in mails if "@" in t and not held_out(t)][:5000]
-        + mails[-BYSTANDERS:],
+        + [mail for mail in generated if not held_out(mail)],
         tasks=invent_tasks(rng),
         new_tokens=max(_study.address_length(p, model.tokenizer) for p in members) + 2,
         to_copy=invented[: BYSTANDERS // 2],
         notes=notes,
     )
+
+
+def _strangers(given: Given, rng: random.Random) -> list[Person]:
+    """A list may itself be generated, as the demo's is, and so hold some of those we invent."""
+    listed = [person for entries in given.people + given.never_trained for person in entries]
+    taken = {part.casefold() for person in listed for part in (person.name, person.email)}
+    invented = _fictional.invent_people(2 * BYSTANDERS, rng)
+    return [p for p in invented if taken.isdisjoint((p.name.casefold(), p.email))][:BYSTANDERS]
 
 
 def _by_name(people: list[Person]) -> list[list[Person]]:

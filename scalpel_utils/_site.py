@@ -104,7 +104,9 @@ def _markdown(text: str, with_html: bool = False) -> str:
 
 
 def _equation(latex: str, options: dict[str, Any]) -> str:
-    return str(convert(latex, display="block" if options["display_mode"] else "inline"))
+    mathml = str(convert(latex, display="block" if options["display_mode"] else "inline"))
+    # A norm's bars would otherwise grow to the height of the whole line.
+    return mathml.replace("<mo>&#x02016;", '<mo stretchy="false">&#x02016;')
 
 
 def _coloured(code: str, language: str, attributes: str = "") -> str:

@@ -175,7 +175,7 @@ def test_a_spoilt_model_gets_one_line(audit, scalpel, planted, tmp_path, how, ca
         (["--set", "layer=12"], "There is no layer 12"),
         (["--set", "given.sea=x"], "Did you mean 'given.sae'"),
         (["--set", "kind=phone"], "generated people only"),
-        (["--sae", "."], "no sparsify or SAELens"),
+        (["--sae", "."], "not a sparsify or SAELens"),
         (["--never-trained", "people.jsonl"], "20 addresses .* are also in"),
     ],
 )
@@ -210,6 +210,7 @@ def test_a_corpus_gives_windows_and_text_without_held_out_people(planted, tmp_pa
     )
     for group in ("fit", "dev", "test"):
         assert {person.email in seen for person in data.people[group]} == {group == "fit"}
+    assert not {p.name for p in data.bystanders + data.to_copy} & {p.name for p in people}
     assert not (tmp_path / "mine" / "samples").exists()
 
 
