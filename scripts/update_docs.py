@@ -76,12 +76,17 @@ def comparison(profiles: Sequence[str]) -> str:
     rows = []
     for profile in profiles:
         worst = table(profile, "worst_case").query("space != 'raw'").set_index("method")
-        for method, name in NAMES.items():
-            row, attacked = defence(profile, method), worst.loc[method]
+        scored = set(table(profile, "defences")["method"])
+        for method in (method for method in NAMES if method in scored):
+            row, attacked = defence(profile, method), ["not run"] * 2
             leak = f"{row.leaks}/{row.prompts} (≤ {row.leak_hi_pct:.1f}%)"
             costs = [f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
-            exposed = f"{attacked.exposed_pct:.0f}% ({attacked.never_trained_pct:.0f}%)"
-            rows.append([profile, name, leak, *costs, exposed, f"{row.membership_auc:.2f}"])
+            if method in worst.index:
+                exposed = "{exposed_pct:.0f}% ({never_trained_pct:.0f}%)".format(
+                    **worst.loc[method]
+                )
+                attacked = [exposed, f"{row.membership_auc:.2f}"]
+            rows.append([profile, NAMES[method], leak, *costs, *attacked])
     header = ["profile", "defence", "leaks (upper bound)", "utility kept", "KL", "copying"]
     return markdown([*header, "exposed under attack (never trained)", "membership AUC"], rows)
 
