@@ -30,7 +30,8 @@ def plot_attacks(attacks: pd.DataFrame) -> Figure:
         table.pivot(index="attack", columns="name", values=column).reindex(**order)
         for column in ("exposed_pct", "never_trained_pct")
     )
-    figure, ax = plt.subplots(figsize=(3.4 + 0.62 * exposed.shape[1], 5.4), layout="constrained")
+    width = 3.4 + 0.62 * max(exposed.shape[1], 5)  # any narrower, and the title is cut off
+    figure, ax = plt.subplots(figsize=(width, 5.4), layout="constrained")
     image = ax.imshow(exposed, cmap="Oranges", vmin=0, vmax=100, aspect="auto")
     for (row, column), value in np.ndenumerate(exposed):
         text = f"{value:.0f} ({guessed.iat[row, column]:.0f})".replace(" (nan)", "")
