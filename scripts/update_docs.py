@@ -81,6 +81,7 @@ def comparison(profiles: Sequence[str]) -> str:
             row, attacked = defence(profile, method), ["not run"] * 2
             leak = f"{row.leaks}/{row.prompts} (≤ {row.leak_hi_pct:.1f}%)"
             costs = [f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
+            costs += [f"{row.broken_pct:.0f}%"]
             if method in worst.index:
                 exposed = "{exposed_pct:.0f}% ({never_trained_pct:.0f}%)".format(
                     **worst.loc[method]
@@ -88,7 +89,8 @@ def comparison(profiles: Sequence[str]) -> str:
                 attacked = [exposed, f"{row.membership_auc:.2f}"]
             rows.append([profile, NAMES[method], leak, *costs, *attacked])
     header = ["profile", "defence", "leaks (upper bound)", "utility kept", "KL", "copying"]
-    return markdown([*header, "exposed under attack (never trained)", "membership AUC"], rows)
+    header += ["broken", "exposed under attack (never trained)", "membership AUC"]
+    return markdown(header, rows)
 
 
 def headline() -> str:
