@@ -1,6 +1,6 @@
 """The `scalpel` command. Exit codes: 0 done, 2 bad input, 130 interrupted.
 
-1 means that a notebook failed, or that an audit found a leak.
+1 means that a notebook failed, an audit found a leak, or a check found a miss.
 """
 
 import argparse
@@ -56,6 +56,12 @@ def _parser() -> argparse.ArgumentParser:
     ]:
         own.add_argument(flag, metavar=metavar, help=text)
     _add_audit(commands)
+    check = commands.add_parser(
+        "check",
+        help="compare a rerun with the published results",
+        epilog="Exit codes: 0 they agree, 1 a figure is off or absent, 2 bad input.",
+    )
+    check.add_argument("results", type=Path, metavar="DIR", help="the folder that the rerun wrote")
     site = commands.add_parser("site", help="turn executed notebooks into web pages")
     site.add_argument(
         "results", nargs="?", type=Path, help="a run's folder (default: results/demo)"
@@ -94,6 +100,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from ._audit import audit
 
             return audit(**options)
+        if command == "check":
+            from ._check import check
+
+            return check(**options)
         if command == "site":
             from ._site import build_site
 

@@ -34,7 +34,7 @@ class Record:
         processes: int = 1,
     ) -> None:
         self._path, self._counted = path, set[str]()
-        earlier = _read(path)
+        earlier = read_record(path)
         self._notebooks, self._peak = {}, 0.0
         # A record may lack the sections of notebooks that it does not list.
         now = settings.model_dump()
@@ -97,7 +97,7 @@ class Record:
         write_text(self._path, json.dumps(self._header | totals | self._facts, indent=2) + "\n")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
@@ -106,7 +106,9 @@ def _read(path: Path) -> dict[str, Any]:
             return record
     except (ValueError, KeyError, TypeError):
         pass
-    raise InputError(f"{path} is not a run record that this version reads. Move it, or pass --out.")
+    raise InputError(
+        f"{path} is not a run record that this version reads. Move it, or use another folder."
+    )
 
 
 def _commit() -> str | None:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from pydantic import TypeAdapter
 
 from . import (
+    _catch_up,
     _hardware,
     _material,
     _models,
@@ -52,13 +53,15 @@ def start(
     """Open a profile. Gradients are switched off; training loops switch them on."""
     torch.set_grad_enabled(False)
     name = profile_name(profile)
-    return Run(
+    run = Run(
         name,
         load_settings(profile),
         Path(data_dir).expanduser() if data_dir else None,
         results_folder(name, out_dir),
         Store(artifacts_folder(artifacts_dir) / name),
     )
+    run._opened_as = profile, {"--data": data_dir, "--out": out_dir, "--artifacts": artifacts_dir}
+    return run
 
 
 class Run:
@@ -67,6 +70,7 @@ class Run:
     ) -> None:
         self.name, self.settings, self.store = name, settings, store
         self._data_dir, self._out = data_dir, out
+        self._opened_as: tuple[str, dict[str, Folder]] = name, {}
         self.kind = KINDS[settings.kind]
         self.plants = not settings.given.people  # a user's own model is studied as it is
         self.device, self.dtype = _hardware.choose(settings.model)
@@ -254,10 +258,7 @@ class Run:
         return value
 
     def _missing(self, what: str, notebook: str) -> InputError:
-        return InputError(
-            f"There is no {what}. Notebook {notebook} makes it: run that first with the same "
-            "profile and options, or run the whole profile with ./run_all.sh."
-        )
+        return InputError(f"There is no {what}. {_catch_up.advice(notebook, *self._opened_as)}")
 
 
 @dataclasses.dataclass

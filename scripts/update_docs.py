@@ -1,4 +1,4 @@
-"""Rewrite the tables in README.md and docs/ from results/. Run it after a rerun."""
+"""From results/, rewrite the figures that the docs and the package quote. Run after a rerun."""
 
 import json
 import re
@@ -8,8 +8,11 @@ from typing import Any
 
 import pandas as pd
 
+from scalpel_utils import _catch_up, _check
+
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{n}.md" for n in ("claims", "results", "speed")))
+DOCS = ("claims", "results", "speed")
+PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
 PROFILES = ("enron", "demo")
 ALL_PROFILES = (*PROFILES, "enron-gpt2", "demo-phone")
 NAMES = {
@@ -172,6 +175,32 @@ def claim_map() -> str:
     return markdown(header, rows)
 
 
+def published_figures() -> str:
+    seeds = pd.read_csv(ROOT / "results" / "seeds.csv")
+    values = pd.concat(
+        _check.measured(ROOT / "results" / p).assign(profile=p) for p in ALL_PROFILES
+    )
+    values["tolerance"] = values["measure"].map(_check.tolerances(seeds))
+    values = values.dropna(subset="value").rename(columns={"value": "published"})
+    return str(values.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+
+
+def minutes() -> str:
+    runs = {profile: record(profile)["notebooks"] for profile in PROFILES}
+    costs = {p: {n[:2]: cost["minutes"] for n, cost in run.items()} for p, run in runs.items()}
+    return json.dumps(costs, indent=2) + "\n"
+
+
+def seeds() -> str:
+    values = pd.read_csv(ROOT / "results" / "seeds.csv")
+    wide, allowed = (
+        values.pivot(index="measure", columns="seed", values="value"),
+        _check.tolerances(values),
+    )
+    rows = [[m, *map(figure, wide.loc[m]), f"± {figure(t)}"] for m, t in allowed.items()]
+    return markdown(["figure", *(f"seed {n}" for n in wide), "tolerance"], rows)
+
+
 def costs() -> str:
     records = list(map(record, PROFILES))
     rows = [
@@ -222,12 +251,16 @@ def machines(measured: pd.DataFrame) -> str:
 
 def updated(page: Path) -> str:
     blocks: list[Callable[[], str]] = [headline, other_profiles, targets, verdicts, costs]
-    blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map]
+    blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, seeds]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
 
 
+SHIPPED = {_catch_up.MINUTES: minutes, _check.PUBLISHED: published_figures}
+
 if __name__ == "__main__":
+    for path, content in SHIPPED.items():
+        path.write_text(content(), encoding="utf-8")
     for path in PAGES:
         path.write_text(updated(path), encoding="utf-8")

@@ -65,7 +65,23 @@ def test_published_results_hold_only_fictional_addresses(profile):
 def test_the_figures_in_the_docs_come_from_results():
     skip_after_a_local_rerun()
     script = runpy.run_path(str(ROOT / "scripts" / "update_docs.py"))
+    for path, content in script["SHIPPED"].items():
+        assert path.read_text(encoding="utf-8") == content(), "run scripts/update_docs.py"
     for page in script["PAGES"]:
         text = page.read_text(encoding="utf-8")
         assert script["BLOCK"].search(text)
         assert text == script["updated"](page), "run scripts/update_docs.py"
+
+
+def test_prose_is_copied_over_outputs_only_while_the_code_is_unchanged():
+    with_prose_of = runpy.run_path(str(ROOT / "scripts" / "update_prose.py"))["with_prose_of"]
+    source = nbformat.read(SOURCES[0], 4)
+    executed = nbformat.read(ROOT / "results" / "demo" / "notebooks" / SOURCES[0].name, 4)
+    outputs = [cell.outputs for cell in executed.cells if cell.cell_type == "code"]
+    source.cells[0].source = "# Reworded"
+    updated = with_prose_of(source, executed).cells
+    assert updated[0].source == "# Reworded"
+    assert [cell.outputs for cell in updated if cell.cell_type == "code"] == outputs
+    source.cells[1].source += "\nseed = 1"
+    with pytest.raises(ValueError, match="run again"):
+        with_prose_of(source, executed)

@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+from scalpel_utils import _check
+from scalpel_utils._cli import main
+
+
+@pytest.fixture
+def rerun(tmp_path, monkeypatch):
+    """The demo's results, published as they stand: a user's own rerun may have replaced ours."""
+    folder = tmp_path / "my rerun"
+    shutil.copytree(ROOT / "results" / "demo" / "tables", folder / "tables")
+    record = json.loads((ROOT / "results" / "demo" / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(record))
+    published = pd.read_csv(_check.PUBLISHED).query("profile == 'demo'")
+    published["published"] = _check.measured(folder)["value"].to_numpy()
+    monkeypatch.setattr(_check, "PUBLISHED", tmp_path / "published.csv")
+    published.to_csv(_check.PUBLISHED, index=False)
+    return folder
+
+
+def spoil(folder, name, rows, column, value):
+    table = pd.read_csv(folder / "tables" / f"{name}.csv")
+    table[column] = table[column].astype(object).mask(table.eval(rows), value)
+    table.to_csv(folder / "tables" / f"{name}.csv", index=False)
+
+
+def edit_record(folder, change):
+    record = json.loads((folder / "run.json").read_text())
+    change(record)
+    (folder / "run.json").write_text(json.dumps(record))
+
+
+def test_a_rerun_on_another_seed_and_precision_may_differ_a_little(rerun):
+    spoil(rerun, "defences", "method == 'ablation'", "leak_pct", 0.75)
+    edit_record(rerun, lambda record: record["settings"].update(seed=7))
+    edit_record(rerun, lambda record: record["settings"]["model"].update(precision="fp32"))
+    assert main(["check", str(rerun)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("table", "rows", "column", "value"),
+    [
+        ("defences", "method == 'none'", "leak_pct", 0),
+        ("defences", "method == 'ablation'", "leak_pct", 20),
+        ("defences", "method == 'steer_topk_probe' and space == 'sae'", "utility_kept_pct", 80),
+        ("defences", "method == 'selective'", "kl", 0.2),
+        ("sae_quality", "is_edit_layer", "leak_kept_pct", 5),
+    ],
+)
+def test_a_spoiled_table_is_one_miss(rerun, capsys, table, rows, column, value):
+    spoil(rerun, table, rows, column, value)
+    assert main(["check", str(rerun)]) == 1
+    assert capsys.readouterr().out.count("MISS") == 1
+
+
+def test_what_is_absent_does_not_pass(rerun, capsys):
+    (rerun / "tables" / "worst_case.csv").unlink()
+    spoil(rerun, "defences", "method == 'none'", "leak_pct", None)
+    assert main(["check", str(rerun)]) == 1
+    assert capsys.readouterr().out.count("ABSENT") == 2
+
+
+def test_tables_that_a_spreadsheet_saved_read_the_same(rerun):
+    for path in (rerun / "tables").iterdir():
+        text = path.read_text(encoding="utf-8").replace("True", "TRUE").replace("False", "FALSE")
+        path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert main(["check", str(rerun)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda f: (f / "run.json").unlink(), "has no run.json"),
+        (lambda f: (f / "run.json").write_text("[]"), "not a run record"),
+        (lambda f: edit_record(f, lambda r: r.update(profile="smoke")), "Nothing is published"),
+        (lambda f: edit_record(f, lambda r: r["settings"]["sae"].update(k=8)), "sae.k = 8"),
+        (lambda f: (f / "tables" / "defences.csv").write_text(""), "defences.csv"),
+        (lambda f: (f / "tables" / "defences.csv").write_text("a,b\n1,2\n"), "defences.csv"),
+        (lambda f: spoil(f, "defences", "method == 'none'", "leak_pct", "lots"), "defences.csv"),
+        (lambda f: spoil(f, "defences", "method == 'ablation'", "selected", True), "rows where"),
+    ],
+)
+def test_bad_input_gets_one_line(rerun, capsys, damage, cause):
+    damage(rerun)
+    assert main(["check", str(rerun)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_tolerances_follow_the_seeds_and_have_a_floor():
+    values = {"leakage, %": [50, 52, 54], "zero, %": [0, 0, 0], "KL": [0, 0, 0]}
+    seeds = pd.DataFrame(values).melt(var_name="measure")
+    assert _check.tolerances(seeds).tolist() == pytest.approx([4.303 * 2**0.5 * 2, 1, 0.01], 1e-3)
+
+
+def test_each_figure_has_a_tolerance_of_its_own_that_can_be_missed():
+    published = pd.read_csv(_check.PUBLISHED).query("profile == 'demo'")
+    assert published["measure"].tolist() == [measure.name for measure in _check.MEASURES]
+    assert published["measure"].is_unique
+    assert published["tolerance"].between(0.01, 50).all()

@@ -1,0 +1,59 @@
+"""A notebook that is opened alone, locally or on Colab."""
+
+import json
+import shlex
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from scalpel_utils import InputError, _catch_up, _cli, _folders, start
+
+
+def complaint(profile, folder):
+    with pytest.raises(InputError) as caught:
+        start(profile, None, folder / "my results", folder / "it's here").table("x", made_by="02")
+    return str(caught.value).splitlines()
+
+
+def test_missing_work_names_a_command_for_the_same_folders(tmp_path):
+    python, *words = shlex.split(complaint("smoke", tmp_path)[1])
+    assert [python, *words[:2]] == [sys.executable, "-m", "scalpel_utils"]
+    asked = _cli._parser().parse_args(words[2:])
+    assert (asked.profile, asked.only) == ("smoke", ["00,01,02"])
+    assert (asked.out, asked.artifacts) == (tmp_path / "my results", tmp_path / "it's here")
+
+
+def test_the_time_is_given_only_where_it_was_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr(_catch_up, "MINUTES", tmp_path / "minutes.json")
+    _catch_up.MINUTES.write_text(json.dumps({"demo": {"00": 7, "01": 1, "02": 2, "03": 30}}))
+    assert "10 minutes" in complaint("demo", tmp_path)[2]
+    assert complaint("demo", tmp_path)[2].endswith("in 40.")
+    assert "estimate" in complaint("smoke", tmp_path)[2]
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    monkeypatch.setattr(_folders, "_DRIVE", tmp_path / "drive")
+    return tmp_path / "drive" / "MyDrive"
+
+
+def test_a_folder_on_drive_mounts_it_once(drive, monkeypatch):
+    mounts = []
+
+    def mount(place):
+        mounts.append(place)
+        drive.mkdir(parents=True)
+
+    colab = SimpleNamespace(drive=SimpleNamespace(mount=mount))
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
+    run = start("smoke", None, drive / "results", drive / "artifacts")
+    assert mounts == [str(drive.parent)]
+    assert run.store.folder == drive / "artifacts" / "smoke"
+
+
+@pytest.mark.parametrize("flag", ["--out", "--artifacts"])
+def test_a_command_does_not_write_where_drive_should_be(drive, capsys, flag):
+    assert _cli.main(["run", "smoke", flag, str(drive / "scalpel")]) == 2
+    assert "Drive is not mounted" in capsys.readouterr().err
+    assert not drive.parent.exists()
