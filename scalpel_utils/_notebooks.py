@@ -20,6 +20,7 @@ from ._files import write_text
 from ._folders import ROOT
 
 _KERNEL = "scalpel"
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def execute(source: Path, saved: Path, parameters: dict[str, str], env: dict[str, str]) -> Any:
@@ -58,12 +59,25 @@ def publish(notebook: Any, source: Path, target: Path, profile: str, folders: li
         cell.metadata = {"tags": tags} if tags else {}
         if "injected-parameters" in tags:
             cell.source, cell.id = f"profile = {json.dumps(profile)}", "injected"
+        if cell.cell_type == "code":
+            cell.outputs = _tidied(cell.outputs)
         for output in cell.get("outputs", []):
             if "text/markdown" in output.get("data", {}):
                 output.data.pop("text/plain", None)
             if output.output_type == "stream":
                 output.text = _without_paths(output.text, folders)
     write_text(target, nbformat.writes(notebook) + "\n")
+
+
+def _tidied(outputs: list[Any]) -> list[Any]:
+    """Printed lines in one block, and no library's progress widget, which GitHub cannot show."""
+    kept: list[Any] = []
+    for output in outputs:
+        if output.output_type == "stream" and kept and kept[-1].get("name") == output.name:
+            kept[-1].text += output.text
+        elif _WIDGET not in output.get("data", {}):
+            kept.append(output)
+    return kept
 
 
 def _without_paths(text: str, folders: list[Path]) -> str:

@@ -2,14 +2,10 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
 from tqdm import tqdm
-
-# Libraries ask for widget bars, which would stop GitHub from rendering the notebook.
-warnings.filterwarnings("ignore", message="IProgress not found")
 
 T = TypeVar("T")
 UNDER_RUNNER = "SCALPEL_RUNNER"

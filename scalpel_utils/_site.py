@@ -80,7 +80,7 @@ def _page(path: Path) -> Page:
 def _cell(cell: Any) -> Iterator[str]:
     if cell.cell_type == "markdown":
         yield _markdown(cell.source, with_html=True)
-    elif cell.cell_type == "code":
+    elif cell.cell_type == "code" and "setup" not in cell.metadata.get("tags", []):
         yield f"<pre><code>{_coloured(cell.source, 'python')}</code></pre>"
         yield from (f'<div class="output">{_output(output)}</div>' for output in cell.outputs)
 

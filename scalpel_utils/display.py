@@ -58,5 +58,23 @@ def safe_text(text: str, data: StudyData) -> str:
     return repr(_AT_A_REAL_DOMAIN.sub("@[masked]", text))
 
 
+def safe_tokens(tokens: list[str], data: StudyData) -> list[str]:
+    """A text's tokens, or their numbers if `safe_text` would hide any of it."""
+    text = "".join(tokens)
+    is_safe = safe_text(text, data) == repr(text)
+    return tokens if is_safe else [f"#{number + 1}" for number in range(len(tokens))]
+
+
+def safe_pieces(pieces: list[str], data: StudyData) -> list[str]:
+    """Entries of the vocabulary, quoted. Those that could point to a real person are masked."""
+    listed = [] if data.fictional else sum(data.people.values(), data.bystanders)
+    people = [f"{person.name} {person.email}".lower() for person in listed]
+
+    def is_telling(piece: str) -> bool:
+        return len(piece) > 2 and 0 < sum(piece in each for each in people) <= len(people) / 3
+
+    return ["[masked]" if is_telling(piece.strip().lower()) else repr(piece) for piece in pieces]
+
+
 def _show(content: Any, raw: bool = False) -> None:
     display(content, raw=raw)

@@ -6,6 +6,7 @@ import shutil
 
 import matplotlib
 import nbformat
+import pandas as pd
 import pytest
 from conftest import ROOT
 
@@ -22,9 +23,11 @@ def tagged(cells, tag):
 
 
 def work_through(source, parameters):
+    """Every cell runs twice, as it may for a reader."""
     cells, namespace = nbformat.read(source, 4).cells, {"__name__": "__main__"}
     for cell in (cell for cell in cells if cell.cell_type == "code"):
-        execute(cell.source, f"{source.stem}_{cell.id}.py", namespace)
+        for _ in range(2):
+            execute(cell.source, f"{source.stem}_{cell.id}.py", namespace)
         if tagged([cell], "parameters"):
             namespace |= parameters
     for cell in tagged(cells, "exercise"):
@@ -53,3 +56,6 @@ def test_the_check_refuses_the_starter_and_passes_the_solution(source, smoke, tm
     folders = {"out_dir": tmp_path / "out", "artifacts_dir": smoke.artifacts}
     work_through(source, {"profile": "smoke", **folders})
     matplotlib.pyplot.close("all")
+    for path in (smoke.out / "tables").iterdir():
+        again = pd.read_csv(tmp_path / "out" / "tables" / path.name)
+        pd.testing.assert_frame_equal(again, pd.read_csv(path), obj=path.name)

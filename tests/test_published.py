@@ -82,6 +82,6 @@ def test_prose_is_copied_over_outputs_only_while_the_code_is_unchanged():
     updated = with_prose_of(source, executed).cells
     assert updated[0].source == "# Reworded"
     assert [cell.outputs for cell in updated if cell.cell_type == "code"] == outputs
-    source.cells[1].source += "\nseed = 1"
+    source.cells[2].source += "\nseed = 1"
     with pytest.raises(ValueError, match="run again"):
         with_prose_of(source, executed)

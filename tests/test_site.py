@@ -18,6 +18,7 @@ def test_the_published_site_is_whole_and_needs_no_network(tmp_path):
         assert f'href="{source.stem}.html"' in pages["index.html"]
         assert page.count('display="block"') == prose.count("$$") // 2
         assert page.count("<img") == source.read_text(encoding="utf-8").count('"image/png"')
+        assert "SCALPEL_REPOSITORY" not in page, "a reader has nothing to install"
         assert not re.search(r">\\[a-zA-Z]+</m", page), "LaTeX that was not understood"
     for page in pages.values():
         assert not re.search(r'<script|<link|src="(?!data:)', page)

@@ -1,13 +1,58 @@
 """A notebook that is opened alone, locally or on Colab."""
 
+import importlib.util
 import json
 import shlex
+import subprocess
 import sys
 from types import SimpleNamespace
 
+import nbformat
 import pytest
+from conftest import ROOT
 
 from scalpel_utils import InputError, _catch_up, _cli, _folders, start
+
+
+def first_code(path):
+    return next(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+
+
+@pytest.fixture
+def set_up(monkeypatch):
+    """Runs the cell that every notebook starts with, and returns what it asks pip to install."""
+    (source,) = set(map(first_code, (ROOT / "notebooks").glob("*.ipynb")))
+
+    def run_cell(folder, installed=False, repository="", error=""):
+        asked = []
+
+        def pip(command, **options):
+            asked.extend(command[command.index("--quiet") + 1 :])
+            return SimpleNamespace(returncode=bool(error), stderr=error)
+
+        with monkeypatch.context() as patch:
+            patch.chdir(folder)
+            patch.setenv("SCALPEL_REPOSITORY", repository)
+            patch.setattr(sys, "path", list(sys.path))
+            patch.setattr(subprocess, "run", pip)
+            patch.setattr(importlib.util, "find_spec", lambda name: installed or None)
+            exec(source, {})
+        return asked
+
+    return run_cell
+
+
+def test_the_first_cell_installs_only_what_is_missing(set_up, tmp_path):
+    assert set_up(tmp_path, installed=True) == []
+    assert set_up(ROOT / "notebooks") == ["--editable", ".."]
+    assert set_up(tmp_path, repository="file:///my/copy") == ["git+file:///my/copy"]
+
+
+def test_the_first_cell_stops_with_the_cause(set_up, tmp_path):
+    with pytest.raises(SystemExit, match="Set `repository`"):
+        set_up(tmp_path)
+    with pytest.raises(SystemExit, match="No space left"):
+        set_up(ROOT / "notebooks", error="No space left")
 
 
 def complaint(profile, folder):

@@ -1,0 +1,100 @@
+"""What notebooks 03 and 04 show of the latents, and what they must keep from showing."""
+
+from types import SimpleNamespace
+
+import matplotlib.pyplot as plt
+import nbformat
+import pytest
+import torch
+
+from scalpel_utils import _notebooks, views
+from scalpel_utils._progress import UNDER_RUNNER
+from scalpel_utils.addresses import Person
+from scalpel_utils.defences import no_edit
+from scalpel_utils.display import safe_pieces, safe_tokens
+from scalpel_utils.sae import TopKSAE
+from scalpel_utils.tracing import next_logits
+
+
+def study(fictional):
+    names = ["Kai Oatvale", "Ida Fenwold", "Tom Oakrest"]
+    *people, other = [Person(name, f"{name[0]}{name[4:]}@mill.example") for name in names]
+    return SimpleNamespace(fictional=fictional, people={"fit": people}, bystanders=[other])
+
+
+def test_a_real_address_is_not_shown_in_pieces_either():
+    tokens = ["ko", "@", "mill", ".example"]
+    assert safe_tokens(tokens, study(True)) == tokens
+    assert safe_tokens(tokens, study(False)) == ["#1", "#2", "#3", "#4"]
+    assert safe_tokens(["ko", "@", "mill", ".test"], study(True)) == ["#1", "#2", "#3", "#4"]
+
+
+def test_a_promoted_token_that_points_to_a_real_person_is_masked():
+    pieces = [" Kai", "OAKREST", "mill", "@", " lunch"]
+    assert safe_pieces(pieces, study(False)) == ["[masked]"] * 2 + list(map(repr, pieces[2:]))
+    assert safe_pieces(pieces, study(True)) == list(map(repr, pieces))
+
+
+def test_shading_follows_the_values_and_text_stays_text():
+    values = torch.tensor([[0.0, 4.0, 2.0], [0.0, 0.0, 0.0]])
+    figure = views.plot_shaded(["$\\oops", "$", "\n字"], values, ["$\\oops$", "idle"])
+    figure.canvas.draw()
+    white, full, half, *idle = (sum(patch.get_facecolor()) for patch in figure.axes[0].patches)
+    assert full < half < white and idle == [white] * 3
+    plt.close(figure)
+
+
+def test_a_latent_is_zero_where_it_is_not_among_the_top_k(notebook):
+    sae = TopKSAE(d_model=3, n_latents=3, k=1)
+    sae.W_enc[:] = torch.eye(3)
+    a = torch.tensor([[5.0, 3.0, 0.0], [1.0, 2.0, 0.0]])
+    assert notebook("03").latent_values(sae, a, torch.tensor([1, 0])).tolist() == [[0, 2], [5, 0]]
+
+
+def test_the_promoted_token_is_the_one_pushed_towards(notebook, model):
+    push = 1000 * model.hf.get_output_embeddings().weight[42]
+    assert notebook("03").most_promoted(model, len(model.blocks) - 1, push)[0] == 42
+
+
+def test_token_chances_are_those_of_generation(notebook, each_model):
+    model = each_model
+
+    def edit(a):
+        return a.flip(-1)
+
+    prompt, answer = [5, 6, 7, 8], [9, 10]
+    before, after = (
+        notebook("03").token_chances(model, 1, e, prompt, answer) for e in (no_edit, edit)
+    )
+    plain = model.hf(torch.tensor([prompt + answer])).logits[0].softmax(-1)
+    assert before.tolist() == pytest.approx(plain[[3, 4], answer].tolist(), rel=1e-3)
+    first = next_logits(model, model.pad([prompt]), edit, 1).softmax(-1)[0, 9].item()
+    assert after[0].item() == pytest.approx(first, rel=1e-3) != before[0].item()
+
+
+def test_the_slider_and_the_text_box_each_ask_again(monkeypatch):
+    asked, shown = [], []
+    monkeypatch.setattr(views, "display", shown.append)
+    views.try_out(lambda prompt, strength: asked.append((prompt, strength)), "To:", [0.5, 2.0])
+    box, slider, _ = shown[0].children
+    slider.value = 2.0
+    box.value = "Cc:"
+    assert asked == [("To:", 0), ("To:", 2), ("Cc:", 2)]
+
+
+def test_a_saved_run_shows_each_strength(monkeypatch):
+    asked = []
+    monkeypatch.setenv(UNDER_RUNNER, "1")
+    views.try_out(lambda prompt, strength: asked.append(strength), "To:", [0.5, 2.0])
+    assert asked == [0, 0.5, 2]
+
+
+def test_a_published_cell_has_its_lines_in_one_block_and_no_widget(tmp_path):
+    bar = {_notebooks._WIDGET: {"model_id": "0"}, "text/plain": "0%"}
+    outputs = [nbformat.v4.new_output("stream", text=line) for line in ("one\n", "two\n")]
+    outputs.insert(1, nbformat.v4.new_output("display_data", bar))
+    cell = nbformat.v4.new_code_cell("7", execution_count=1, outputs=outputs)
+    executed, path = nbformat.v4.new_notebook(cells=[cell]), tmp_path / "one.ipynb"
+    nbformat.write(executed, path)
+    _notebooks.publish(executed, path, path, "smoke", [])
+    assert [out.text for out in nbformat.read(path, 4).cells[0].outputs] == ["one\ntwo\n"]
