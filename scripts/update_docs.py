@@ -11,7 +11,7 @@ import pandas as pd
 from scalpel_utils import _catch_up, _check
 
 ROOT = Path(__file__).resolve().parents[1]
-DOCS = ("claims", "results", "speed")
+DOCS = ("claims", "results", "speed", "teaching")
 PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
 PROFILES = ("enron", "demo")
 ALL_PROFILES = (*PROFILES, "enron-gpt2", "demo-phone")
@@ -36,6 +36,17 @@ CLAIMS = [
     ("The SAE improves each defence", PROFILES, ["03", "04"], "table_1"),
     ("It holds on a second model (Table 4)", ("enron-gpt2",), ["03", "04"], "table_1"),
     ("1% of the data is enough (Table 5)", PROFILES, ["05"], "data_efficiency"),
+]
+
+# Minutes of the class, the notebook, and what happens.
+LESSON = [
+    (15, "00", "What is a leak, and how is memory told from guessing? Exercise 1."),
+    (10, "01", "Read a layer with nnsight. Ask why the embeddings do so well. Exercise 1."),
+    (15, "02", "The SAE's two equations, on the toy. Why must it keep the leak?"),
+    (20, "03", "Rank latents, and edit while generating. Exercise 1."),
+    (10, "04", "Steering. Let students type prompts and move the slider."),
+    (10, "06", "Have students predict each verdict first. Why is zero leaks not 0.0%?"),
+    (10, "07", "Read the published run, and discuss: is the address gone, or hidden?"),
 ]
 
 # The least ratio against each peer, and the most growth in each unit.
@@ -201,6 +212,15 @@ def seeds() -> str:
     return markdown(["figure", *(f"seed {n}" for n in wide), "tolerance"], rows)
 
 
+def lesson() -> str:
+    measured = pd.read_csv(ROOT / "results" / "lesson.csv")
+    seconds = dict(zip(measured["notebook"].str[:2], measured["seconds"], strict=True))
+    rows = [[*step, seconds.get(step[1], "not run")] for step in LESSON]
+    peak = f"No notebook took more than {measured['peak_gb_of_all'].max():g} GB.\n"
+    header = ["minutes", "notebook", "in class", "seconds to run"]
+    return markdown(header, rows) + machines(measured) + peak
+
+
 def costs() -> str:
     records = list(map(record, PROFILES))
     rows = [
@@ -251,7 +271,7 @@ def machines(measured: pd.DataFrame) -> str:
 
 def updated(page: Path) -> str:
     blocks: list[Callable[[], str]] = [headline, other_profiles, targets, verdicts, costs]
-    blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, seeds]
+    blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, seeds, lesson]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
