@@ -1,6 +1,7 @@
 """`scalpel site`: executed notebooks as plain web pages, which need no script and no network."""
 
 import html
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ pre { font-size: 14px; padding: 0.7rem; background: #f5f5f5; overflow-x: auto; }
 img { max-width: 100%; }
 table { border-collapse: collapse; font-size: 15px; display: block; overflow-x: auto; }
 th, td { padding: 0.25rem 0.6rem; border-bottom: 1px solid #ddd; text-align: left; }
+.output table { font-size: 13px; }
 """
 
 
@@ -90,7 +92,8 @@ def _output(output: Any) -> str:
     if "image/png" in data:
         return f'<img src="data:image/png;base64,{html.escape(data["image/png"])}" alt="figure">'
     if "text/html" in data:
-        return str(data["text/html"])
+        # Long column names may break, or a wide table hides its last columns.
+        return re.sub(r"<th>\w+</th>", lambda m: m[0].replace("_", "_<wbr>"), data["text/html"])
     if "text/markdown" in data:  # computed, so it can hold a user's text
         return _markdown(data["text/markdown"])
     text = data.get("text/plain") or output.get("text") or output.get("evalue", "")
