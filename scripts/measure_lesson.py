@@ -1,6 +1,5 @@
 """Time the lesson's notebooks on finished artifacts. Any options go to `scalpel run`."""
 
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +8,7 @@ import pandas as pd
 
 from scalpel_utils._cli import main as scalpel
 from scalpel_utils._folders import ROOT
+from scalpel_utils._record import read_record
 from scalpel_utils._store import peak_gb
 
 NOTEBOOKS = "00,01,02,03,04,05,06"
@@ -18,7 +18,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as out:
         if code := scalpel(["run", "demo", "--only", NOTEBOOKS, "--out", out, *sys.argv[1:]]):
             sys.exit(code)
-        costs = json.loads(Path(out, "run.json").read_text())["notebooks"]
+        costs = read_record(Path(out, "run.json"))["notebooks"]
     table = pd.DataFrame(
         {
             "notebook": name,
