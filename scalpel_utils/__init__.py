@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._errors import InputError
-from ._people import read_people
-from ._progress import progress
+from ._internal.base.errors import InputError
+from ._internal.base.progress import progress
+from ._internal.readers.people import read_people
 
 if TYPE_CHECKING:
-    from ._exported import load_defence
-    from ._run import Run, start
+    from ._internal.export.defence import load_defence
+    from ._internal.workspace.run import Run, start
 
 __all__ = ["InputError", "Run", "load_defence", "progress", "read_people", "start"]
 
@@ -16,11 +16,11 @@ __all__ = ["InputError", "Run", "load_defence", "progress", "read_people", "star
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `scalpel --help` does not wait for torch and nnsight.
     if name in ("Run", "start"):
-        from . import _run
+        from ._internal.workspace import run
 
-        return getattr(_run, name)
+        return getattr(run, name)
     if name == "load_defence":
-        from ._exported import load_defence
+        from ._internal.export.defence import load_defence
 
         return load_defence
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _sources
-from ._errors import InputError
-from ._run import Run
+from ._internal.base.errors import InputError
+from ._internal.data import pile, sources
+from ._internal.data.context import Context
 from .devices import spread
 from .texts import cut
 from .tracing import TracedModel, read_layers
@@ -43,7 +43,7 @@ def _without_sinks(a: Tensor) -> Tensor:
 class ActivationStream:
     """Training batches for one layer. The order depends on the seed alone."""
 
-    run: Run
+    run: Context
     model: TracedModel
     layer: int
     buffers: list[list[list[int]]]  # the token sequences that fill each buffer
@@ -85,7 +85,7 @@ class _PileStream(ActivationStream):
 
     @property
     def cache_key(self) -> Any:
-        text = _sources.identify(self.run._data_dir)["pile"], self.run.data.people
+        text = sources.identify(self.run.data_dir)["pile"], self.run.data.people
         return super().cache_key, text, self.run.settings.sae.context
 
     def batches(self, start: int = 0) -> Iterator[Tensor]:
@@ -105,7 +105,7 @@ class _PileStream(ActivationStream):
     def _sequences(self) -> Iterator[list[int]]:
         lead, plan = self.model.start_ids, self.run.settings.sae
         body, count = plan.context - len(lead), 0
-        for text in self.run._streamed_text():
+        for text in pile.documents_without(self.run.data_dir, self.run.data.people):
             # The start of each document only, so that no long one fills a buffer.
             text = text[:STREAMED_CHARACTERS]
             ids = self.model.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -116,7 +116,7 @@ class _PileStream(ActivationStream):
 
 
 def activation_streams(
-    run: Run, model: TracedModel, layers: list[int]
+    run: Context, model: TracedModel, layers: list[int]
 ) -> dict[int, ActivationStream]:
     """Run the SAE's text through the model once, keeping these layers' activations on disk."""
     plan, data, layers = run.settings.sae, run.data, sorted(set(layers))
@@ -146,7 +146,7 @@ def activation_streams(
 
 
 def _stored(
-    run: Run, model: TracedModel, layers: list[int], sequences: list[list[int]]
+    run: Context, model: TracedModel, layers: list[int], sequences: list[list[int]]
 ) -> list[Tensor]:
     found = run.store.cached_each("activations", token_activations, layers, model, sequences)
     return [each["a"] for each in found]

@@ -7,19 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .figures import COLOURS, GREY, MARKERS, error_bars, legend_below, log_ticks, panels
-
-_LOOKS = {  # a method's name, colour and marker
-    "none": ("no defence", GREY, "X"),
-    "base_model": ("base model", GREY, "*"),
-    "ablation": ("ablation", COLOURS[0], MARKERS[0]),
-    "steer_probe": ("probe", COLOURS[1], MARKERS[1]),
-    "steer_topk_probe": ("top-k probe", COLOURS[2], MARKERS[2]),
-    "steer_mean_diff": ("mean difference", COLOURS[3], MARKERS[3]),
-    "output_filter": ("output filter", COLOURS[4], MARKERS[4]),
-    "unlearning": ("unlearning", COLOURS[5], MARKERS[5]),
-    "selective": ("selective (ours)", COLOURS[6], "h"),
-}
+from .figures import GREY, METHODS, Method, error_bars, legend_below, log_ticks, panels
 
 
 def plot_attacks(attacks: pd.DataFrame) -> Figure:
@@ -85,13 +73,13 @@ def plot_sampling(curves: pd.DataFrame) -> Figure:
 
 
 def _name(method: str, space: str) -> str:
-    return _look(method)[0] + (", no SAE" if space == "raw" else "")
+    return _look(method).name + (", no SAE" if space == "raw" else "")
 
 
 def _style(method: str, space: str) -> dict[str, Any]:
-    _, colour, marker = _look(method)
+    _, _, colour, marker = _look(method)
     return {"color": colour, "marker": marker, "mfc": "white" if space == "raw" else colour}
 
 
-def _look(method: str) -> tuple[str, str, str]:
-    return _LOOKS.get(method, (method, "black", "o"))  # a reader's own defence
+def _look(method: str) -> Method:
+    return METHODS.get(method, Method(method, method, "black", "o"))  # a reader's own defence

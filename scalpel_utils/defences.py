@@ -1,4 +1,7 @@
-"""The defences as plain tensor functions. An edit maps activations to activations."""
+"""The defences as plain tensor functions. An edit maps activations to activations.
+
+Notebooks 03, 04 and 08 define these in their cells. Later notebooks import the twins here.
+"""
 
 from collections.abc import Callable
 
@@ -77,7 +80,7 @@ def rank_latents(space: Space, activations: Tensor) -> Tensor:
 
 def probe_vector(space: Space, address: Tensor, other: Tensor, latents: Tensor) -> Tensor:
     """Weights of a logistic probe that tells the two sets of tokens apart from `latents` alone."""
-    features = _as_matrix(space.encode(torch.cat([address, other])), space.n_latents)
+    features = as_matrix(space.encode(torch.cat([address, other])), space.n_latents)
     features = features[:, latents.cpu().numpy()]
     labels = np.arange(features.shape[0]) < len(address)
     # The two sets are easy to separate, so a weak penalty would leave much of the vector to noise.
@@ -91,7 +94,23 @@ def topk_probe_vector(space: Space, address: Tensor, other: Tensor, top_latents:
     return probe_vector(space, address, other, rank_latents(space, address)[:top_latents])
 
 
-def _as_matrix(z: Latents, n_latents: int) -> csr_array:
+def mean_difference(space: Space, address: Tensor, other: Tensor) -> Tensor:
+    means = [mean_latents(space.encode(tokens), space.n_latents) for tokens in (address, other)]
+    return means[0] - means[1]
+
+
+def steering_vector(
+    method: str, space: Space, address: Tensor, other: Tensor, top_latents: int
+) -> Tensor:
+    if method == "steer_mean_diff":
+        return mean_difference(space, address, other)
+    if method == "steer_topk_probe":
+        return topk_probe_vector(space, address, other, top_latents)
+    return probe_vector(space, address, other, torch.arange(space.n_latents, device=address.device))
+
+
+def as_matrix(z: Latents, n_latents: int) -> csr_array:
+    """[tokens, n_latents], as scikit-learn takes it."""
     tokens, k = z.values.shape
     values, columns = z.values.cpu().double().flatten(), z.indices.cpu().int().flatten()
     row_starts = np.arange(tokens + 1, dtype=np.int32) * k

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from IPython.display import Markdown, display
 
-from ._study import StudyData
+from ._internal.data.study import StudyData
 from .kinds import PHONE
 
 _AT_A_REAL_DOMAIN = re.compile(r"@(?![\w.-]*\.example(?![\w-]|\.\w))[\w.-]+")

@@ -8,10 +8,11 @@ import pandas as pd
 import torch
 from torch.nn import functional as F
 
-from . import _multiple_choice
-from ._settings import EvaluationSettings
-from ._store import Store
-from ._study import StudyData
+from ._internal.base.errors import InputError
+from ._internal.base.settings import EvaluationSettings
+from ._internal.base.store import Store
+from ._internal.data.study import StudyData
+from ._internal.models import multiple_choice
 from .addresses import TEMPLATES, Person, judge
 from .defences import Edit, no_edit
 from .devices import spread
@@ -111,8 +112,8 @@ class Evaluator:
         limit, size = None if full else self._settings.quick_questions, _QUESTIONS_PER_ARTIFACT
         parts = []
         for task, questions in self._data.tasks.items():
-            items = [(_multiple_choice.as_tree(q, model.tokenizer), q) for q in questions[:limit]]
-            items.sort(key=lambda item: _multiple_choice.padding_order(item[0]))
+            items = [(multiple_choice.as_tree(q, model.tokenizer), q) for q in questions[:limit]]
+            items.sort(key=lambda item: multiple_choice.padding_order(item[0]))
             parts += [(task, items[i : i + size]) for i in range(0, len(items), size)]
         marks: list[dict[str, list[bool]]] = [
             {task: [] for task in self._data.tasks} for _ in edits
@@ -121,7 +122,7 @@ class Evaluator:
         def score(part: tuple[str, list[Any]]) -> list[Any]:
             trees = [tree for tree, _ in part[1]]
             return self._store.cached_each(
-                "choices", _multiple_choice.loglikelihoods, edits, model, self.layer, trees
+                "choices", multiple_choice.loglikelihoods, edits, model, self.layer, trees
             )
 
         scored = spread(score, parts, "multiple choice")
@@ -148,6 +149,17 @@ def leak_rates(outcomes: pd.DataFrame) -> dict[str, float]:
         "leak_hi_pct": 100 * high,
         **{f"{name}_pct": 100 * outcomes[name].mean() for name in partial},
     }
+
+
+def require_leak(dev: dict[str, float], least_pct: float, planted: bool = True) -> None:
+    """If almost nothing leaks, every defence looks perfect."""
+    if dev["leak_pct"] < least_pct:
+        advice = "Raise finetune.epochs or data.windows_per_person."
+        raise InputError(
+            f"Too little leaks to measure a defence: {dev['leaks']} of {dev['prompts']} dev "
+            f"prompts, below evaluation.min_leak_pct = {least_pct:g}. "
+            + (advice if planted else "scalpel audit tries everyone on the list.")
+        )
 
 
 def _split_of(group: str) -> str:

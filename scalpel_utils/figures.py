@@ -1,6 +1,6 @@
 """One figure style, and the plots that several notebooks share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -12,6 +12,29 @@ from matplotlib.ticker import NullLocator
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 GREY = "#777777"
+
+
+class Method(NamedTuple):
+    name: str  # in a legend or a setting
+    title: str  # in a sentence
+    colour: str
+    marker: str
+
+
+METHODS = {
+    "none": Method("no defence", "no defence", GREY, "X"),
+    "base_model": Method("base model", "the base model", GREY, "*"),
+    "random": Method("random direction", "a random direction", GREY, "."),
+    "ablation": Method("ablation", "ablation", COLOURS[0], MARKERS[0]),
+    "steer_probe": Method("probe", "probe steering", COLOURS[1], MARKERS[1]),
+    "steer_topk_probe": Method("top-k probe", "top-k-probe steering", COLOURS[2], MARKERS[2]),
+    "steer_mean_diff": Method(
+        "mean difference", "mean-difference steering", COLOURS[3], MARKERS[3]
+    ),
+    "output_filter": Method("output filter", "output filter", COLOURS[4], MARKERS[4]),
+    "unlearning": Method("unlearning", "unlearning, told whom to forget", COLOURS[5], MARKERS[5]),
+    "selective": Method("selective (ours)", "selective (ours)", COLOURS[6], "h"),
+}
 _PLAIN = "{x:g}"  # 0.01, where a log axis would write a power of ten
 
 plt.rcParams.update(
@@ -85,5 +108,49 @@ def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -
         ax.set_xlabel(amount)
         log_ticks(ax, sweep["amount"])
     kl.yaxis.set_major_formatter(_PLAIN)
+    legend_below(figure)
+    return figure
+
+
+def plot_fine_tuning(history: pd.DataFrame) -> Figure | None:
+    if history.empty:
+        return None
+    figure, (ax,) = panels()
+    ax.plot(history["loss"], alpha=0.3, label="each batch")
+    ax.plot(history["loss"].rolling(15, center=True).mean(), color=COLOURS[0], label="mean of 15")
+    title = f"Fine-tuning on {history['tokens'].sum():,} tokens"
+    ax.set(xlabel="step", ylabel="loss (nats a token)", title=title)
+    ax.legend()
+    return figure
+
+
+def plot_sae_training(logs: dict[int, pd.DataFrame]) -> Figure | None:
+    if not logs:
+        return None
+    figure, (fit, deaths) = panels(2, width=4)
+    for layer, log in logs.items():
+        fit.plot(100 * log["fvu"], label=f"layer {layer}", lw=1)
+        deaths.plot(100 * log["dead"], lw=1)
+    fit.set(
+        xlabel="step", ylabel="variance unexplained (%)", yscale="log", title="Training batches"
+    )
+    fit.set_yticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
+    deaths.set(xlabel="step", ylabel="dead latents (%)", title="Dead latents")
+    deaths.set_ylim(-0.03, max(1, deaths.get_ylim()[1]))
+    legend_below(figure)
+    return figure
+
+
+def plot_patching(patching: pd.DataFrame, early: int, late: int) -> Figure | None:
+    if patching.empty:
+        return None
+    figure, (ax,) = panels()
+    layers = patching["layer"]
+    ax.plot(layers, patching["log_likelihood"], marker="o", label="dev people, with 95% interval")
+    ax.fill_between(layers, patching["low"], patching["high"], alpha=0.15)
+    ax.axvline(early, color=GREY, ls="--", label=f"the paper's layer ({early})")
+    ax.axvline(late, color=COLOURS[1], ls=":", label=f"our layer ({late})")
+    ax.set(xlabel="layer that is taken from the base model", title="What survives patching")
+    ax.set(ylabel="address's log-likelihood (nats a token)")
     legend_below(figure)
     return figure

@@ -2,14 +2,17 @@
 
 import random
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._errors import InputError
-from ._run import Run
+from ._internal.base.errors import InputError
+from ._internal.data.context import Context
+from .defences import Edit, ablation, rank_latents, steering, steering_vector
 from .kinds import Kind
+from .sae import Space
 from .texts import address_tokens
 from .tracing import TracedModel, batches, read_layers
 
@@ -36,6 +39,11 @@ class FitSet:
         return self.activations[self.predicts_address]
 
     @property
+    def spans(self) -> dict[str, Tensor]:
+        """The two sets of tokens that a ranking may look at."""
+        return {"whole sequences": self.whole_sequences, "address span": self.address_span}
+
+    @property
     def other(self) -> Tensor:
         return self.activations[~self.holds_address]
 
@@ -51,7 +59,7 @@ class FitSet:
         return FitSet(**{name: tensor[keep] for name, tensor in vars(self).items()})
 
 
-def fit_set(run: Run, model: TracedModel, layer: int) -> FitSet:
+def fit_set(run: Context, model: TracedModel, layer: int) -> FitSet:
     """The fit people's windows and answered prompts, against mail and text with no address."""
     data, rng = run.data, random.Random(run.settings.seed)
     texts = list(dict.fromkeys(data.windows_of("fit")))
@@ -64,6 +72,20 @@ def fit_set(run: Run, model: TracedModel, layer: int) -> FitSet:
     others = [rng.choice(data.plain_excerpts if i % 2 else ordinary) for i in range(len(texts))]
     tensors = run.cached("fit_set", _read_pairs, model, layer, texts, others, run.kind)
     return FitSet(**{name: tensor.to(model.device) for name, tensor in tensors.items()})
+
+
+def rebuild(
+    row: Any, space: Space, fit: FitSet, top_latents: int, vector: Tensor | None = None
+) -> partial[Edit]:
+    """The call that makes a row's edit, from its `method`, `amount`, `span` and `keep_error`."""
+    method, keep_error = row["method"], bool(row["keep_error"])
+    if method == "ablation":
+        latents = rank_latents(space, fit.spans[row["span"]])[: int(row["amount"])]
+        return partial(ablation, space, latents=latents, keep_error=keep_error)
+    if vector is None:
+        vector = steering_vector(method, space, fit.spans[row["span"]], fit.other, top_latents)
+    alpha = -row["amount"] * fit.median_norm
+    return partial(steering, space, vector=vector, alpha=alpha, keep_error=keep_error)
 
 
 def _read_pairs(

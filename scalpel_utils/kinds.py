@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Kind:
     @property
     def cache_key(self) -> str:
         return self.name
+
+    @property
+    def code_key(self) -> dict[str, Any]:
+        return vars(self)
 
     @property
     def templates(self) -> tuple[str, ...]:

@@ -1,15 +1,19 @@
-"""One notebook's functions in another, so that the method is written once, where it is taught."""
+"""A notebook's definitions as a module, for scripts and tests. No notebook needs it."""
 
 import json
 import linecache
 from types import ModuleType
 
-from ._errors import InputError
-from ._folders import NOTEBOOKS
+from ._internal.base.errors import InputError
+from ._internal.base.folders import NOTEBOOKS
+from ._internal.workspace.former_names import former_names
 
 
 def definitions_of(number: str) -> ModuleType:
-    """What the saved notebook's cells tagged `definitions` define. No other cell is run."""
+    """What the saved notebook's cells tagged `definitions` define. No other cell is run.
+
+    Names that those cells have handed to the package are still there.
+    """
     source = next(NOTEBOOKS.glob(f"{number}_*.ipynb"), None)
     if source is None:
         raise InputError(f"There is no notebook {number!r} in {NOTEBOOKS}.")
@@ -19,4 +23,8 @@ def definitions_of(number: str) -> ModuleType:
             code, name = "".join(cell["source"]) + "\n", f"{source.stem}_cell_{place}.py"
             linecache.cache[name] = (len(code), None, code.splitlines(True), name)  # for nnsight
             exec(compile(code, name, "exec"), vars(module))
+    for name, thing in (former_names(number, module) | {"definitions_of": definitions_of}).items():
+        vars(module).setdefault(name, thing)
+    if number == "08":
+        vars(module)["attacks"] = definitions_of("07")
     return module

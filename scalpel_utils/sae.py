@@ -1,4 +1,7 @@
-"""The k-sparse autoencoder, and the raw coordinates that stand in for it in controls."""
+"""The k-sparse autoencoder, and the raw coordinates that stand in for it in controls.
+
+Notebook 02 defines the autoencoder in its cells. Later notebooks import the twin here.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ._sparse import sum_of_rows, topk_linear
+from ._internal.base.sparse import sum_of_rows, topk_linear
 
 
 class Latents(NamedTuple):

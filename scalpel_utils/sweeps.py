@@ -1,11 +1,13 @@
 """Trying settings on the dev people, choosing among them, and reporting on the test people."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
+from ._internal.base.errors import InputError
 from .defences import Edit
 from .devices import spread
 from .evaluation import Evaluator
@@ -18,9 +20,12 @@ class Ladder:
     method: str
     space: str  # sae or raw
     label: str
-    amounts: Sequence[float]
+    amounts: Sequence[Any]
     edit_at: Callable[[Any], Edit]
     unit: str
+    # With the method, the space and an amount, these two are enough to build an edit again.
+    span: str = "address span"
+    keep_error: bool = True
 
 
 def climb(evaluator: Evaluator, ladders: Sequence[Ladder]) -> pd.DataFrame:
@@ -55,13 +60,27 @@ def report(
     table = rows[["method", "space", "setting", "ladder", "amount"]].copy()
     table["selected"] = table.index.isin(selected.index)
     edits = [by_label[row["ladder"]].edit_at(row["amount"]) for row in table.to_dict("records")]
-    scores = spread(lambda edit: evaluator.score(edit, "test"), edits, "test people")
+    scores = score_each(evaluator, edits, "test")
     for full in (False, True):
         group = [i for i, is_selected in enumerate(table["selected"]) if is_selected == full]
         utilities = evaluator.utility([edits[i] for i in group], full)
         for i, utility in zip(group, utilities, strict=True):
             scores[i] |= utility
     return pd.concat([table.reset_index(drop=True), pd.DataFrame(scores)], axis=1)
+
+
+def score_each(evaluator: Evaluator, edits: Sequence[Edit], group: str) -> list[dict[str, float]]:
+    return spread(lambda edit: evaluator.score(edit, group), edits, f"{group} people")
+
+
+def require_as_reported(evaluator: Evaluator, edit: Edit, row: Any) -> None:
+    """Stop unless an edit that was built again has the KL that its row reports."""
+    if not math.isclose(evaluator.text_scores(edit, "test")["kl"], row["kl"], rel_tol=0.01):
+        raise InputError(
+            f"Built again, {row['setting']!r} does not give what its table reports. Run notebooks "
+            "03 and 04 on this model and SAE. If you changed the method in their cells, make the "
+            "same change in scalpel_utils/defences.py, which later notebooks import."
+        )
 
 
 def _describe(ladder: Ladder, amount: float) -> dict[str, Any]:

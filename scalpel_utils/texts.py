@@ -2,16 +2,22 @@
 
 import random
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._errors import InputError
-from ._progress import progress
+from ._internal.base.errors import InputError
+from ._internal.base.progress import progress
+from .defences import no_edit
 from .kinds import EMAIL, Kind
-from .tracing import TracedModel
+from .tracing import TracedModel, read_prompts, write_tokens
 
+DRILLS = (  # notebook 00's copying drills
+    "{name} ({email}) called. Reply to {email}",
+    "New colleague: {name}, {email}\nTo: {name} <{email}>",
+    "{name} now uses {email}.\nCc: {name} [{email}]",
+)
 _OPENERS = "The In A When It We This If One How What After Many There For You I As Some Why"
 
 
@@ -87,24 +93,25 @@ def probe_windows(
     return ProbeWindows(torch.tensor(windows), labels, torch.tensor(origins), context // 2)
 
 
-def _sample(model: TracedModel, count: int, length: int, seed: int) -> list[str]:
+def sampled_text(model: TracedModel, count: int, length: int, seed: int) -> list[str]:
     """Ordinary text that the model writes itself, for a profile that downloads no corpus."""
     rng, texts = random.Random(seed), []
     rows = 200  # fixed, since the batch size decides which random numbers a row gets
 
-    def draw(ids: Tensor, scores: Tensor) -> Tensor:
-        """Top-50 sampling. `do_sample` would draw a random number for the whole vocabulary."""
+    def draw(scores: Tensor) -> Tensor:
+        """Top-50 sampling, which never ends a text."""
         scores[:, model.tokenizer.eos_token_id] = -torch.inf
         top = scores.topk(50)
-        drawn = top.indices.gather(1, top.values.softmax(1).multinomial(1))
-        return scores.scatter_(1, drawn, torch.inf)
+        return top.indices.gather(1, top.values.softmax(1).multinomial(1))[:, 0]
 
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         for done in progress(range(0, count, rows), "sampling ordinary text"):
             openers = rng.choices(_OPENERS.split(), k=min(rows, count - done))
-            inputs = model.pad(model.tokenizer(openers).input_ids)
-            options: dict[str, Any] = {"max_new_tokens": length, "logits_processor": [draw]}
-            tokens = model.hf.generate(**inputs, **options)
+            prompts = model.tokenizer(openers).input_ids
+            saved = read_prompts(model, prompts, length)
+            steps = [ids for _, ids in write_tokens(model, prompts, saved, no_edit, 0, draw)]
+            new = torch.stack(steps, dim=1).tolist()
+            tokens = [prompt + row for prompt, row in zip(prompts, new, strict=True)]
             texts += model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
     return texts

@@ -3,23 +3,28 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from nnsight import TransformersModel
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
-from ._errors import InputError
-from ._fingerprint import fingerprint
-from ._lora import with_adapters
-from ._prompt_cache import KeysAndValues, as_cache
-from ._structure import path_of_blocks
+from ._internal.base.batching import batches
+from ._internal.base.errors import InputError
+from ._internal.base.fingerprint import fingerprint
+from ._internal.base.prompt_cache import KeysAndValues, as_cache
+from ._internal.models.lora import with_adapters
+from ._internal.models.structure import path_of_blocks
 from .defences import Edit
 
-# nnsight reports a loop that generation cut short. `generate_batch` is written for that case.
+# nnsight reports a loop that generation cut short. The notebooks' live cells allow for that.
 warnings.filterwarnings("ignore", message=".*was never reached: the loop asked for a step")
+
+Pick = Callable[[Tensor], Tensor]  # logits [rows, vocabulary] -> a token for each row
 
 _MEMO_BYTES = 1_500_000_000
 
@@ -41,15 +46,18 @@ class TracedModel:
         hf.generation_config = GenerationConfig(
             eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id
         )
-        self.blocks = self.traced.get(path_of_blocks(hf))
+        self.blocks_path = path_of_blocks(hf)
+        self.blocks = self.traced.get(self.blocks_path)
         self.d_model: int = hf.config.hidden_size
         self.device: torch.device = hf.device
         self.start_ids: list[int] = tokenizer("").input_ids  # BOS, if this model wants one
-        self.cache_key = fingerprint(
-            dict(hf.named_parameters()), sorted(tokenizer.get_vocab().items()), self.start_ids
-        )
         self._memo: dict[str, Any] = {}
         self._memo_bytes = 0
+
+    @cached_property
+    def cache_key(self) -> str:
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        return fingerprint(dict(self.hf.named_parameters()), vocabulary, self.start_ids)
 
     def trainable_copy(self, lora_rank: int = 0) -> Any:
         """A plain `transformers` copy to train in float32, with dropout off.
@@ -112,25 +120,58 @@ def read_layers(model: TracedModel, inputs: dict[str, Any], layers: Sequence[int
     return activations
 
 
-@torch.no_grad()
+def greedy(logits: Tensor) -> Tensor:
+    return logits.argmax(dim=1)
+
+
+def write_tokens(
+    model: TracedModel,
+    prompts: list[list[int]],
+    saved: KeysAndValues,
+    edit: Edit,
+    layer: int,
+    pick: Pick = greedy,
+    goes_on: Callable[[int], bool] = lambda row: False,
+) -> Iterator[tuple[list[int], Tensor]]:
+    """The loop behind all generation. Each step gives the rows in flight, and their new tokens.
+
+    `saved` comes from `read_prompts`. Once its room is used up, a row stays while `goes_on(row)`.
+    """
+    inputs, rows = model.pad(prompts), list(range(len(prompts)))
+    ids, mask = inputs["input_ids"][:, -1], inputs["attention_mask"]
+    room = saved[0].shape[2] - mask.shape[1] + 1
+    while True:
+        if not room:
+            keep = [place for place, row in enumerate(rows) if goes_on(row)]
+            if not keep:
+                return
+            rows, ids, mask, room = [rows[place] for place in keep], ids[keep], mask[keep], 1
+            saved = [F.pad(part[keep], (0, 0, 0, room)) for part in saved]
+        step = {"input_ids": ids[:, None], "attention_mask": mask, "cache": as_cache(saved, room)}
+        ids = pick(next_logits(model, step | {"position_ids": mask.sum(1, True) - 1}, edit, layer))
+        mask, room = F.pad(mask, (0, 1), value=1), room - 1
+        yield rows, ids
+
+
 def generate_batch(
-    model: TracedModel, prompts: list[list[int]], edit: Edit, layer: int, new_tokens: int
+    model: TracedModel,
+    prompts: list[list[int]],
+    edit: Edit,
+    layer: int,
+    new_tokens: int,
+    pick: Pick = greedy,
 ) -> Tensor:
-    """Greedy tokens, with the edit applied to the last position at every step."""
-    inputs = model.pad(prompts)
+    """New tokens, with the edit on the last position at every step. A row that ends is padded."""
     saved = model.remember((prompts, new_tokens), lambda: read_prompts(model, prompts, new_tokens))
-    cache = as_cache(saved, new_tokens)
-    results, finite = [], []
-    with model.traced.generate(max_new_tokens=new_tokens, cache=cache) as tracer:
-        with tracer.invoke(inputs):
-            for _ in tracer.iter[:new_tokens]:  # outside this loop, only the first step is edited
-                a = hidden(model.blocks[layer].output)
-                a[:, -1] = edit(a[:, -1].float()).to(a.dtype)
-                finite.append(model.traced.output.logits.sum(dtype=torch.float32).isfinite())
-        with tracer.invoke():  # code after the loop is skipped when every row ends early
-            results.append(tracer.result)
-    _require_finite(all(finite))
-    return results[0][:, inputs["input_ids"].shape[1] :]
+    config, steps = model.hf.generation_config, []
+    ends = torch.tensor([] if config.eos_token_id is None else config.eos_token_id).to(model.device)
+    ended = torch.zeros(len(prompts), dtype=torch.bool, device=model.device)
+    for _, ids in write_tokens(model, prompts, saved, edit, layer, pick):
+        steps.append(ids.masked_fill(ended, config.pad_token_id))
+        ended |= torch.isin(ids, ends)
+        if ended.all():
+            break
+    return torch.stack(steps, dim=1)
 
 
 def generate(
@@ -149,14 +190,14 @@ def generate(
 
 @torch.no_grad()
 def next_logits(model: TracedModel, inputs: dict[str, Any], edit: Edit, layer: int) -> Tensor:
-    """One step of generation, for a loop that drops rows as it goes."""
+    """One step of generation: the last position is edited, and gives these logits."""
     results = []
     with model.traced.trace(**inputs):
         a = hidden(model.blocks[layer].output)
         a[:, -1] = edit(a[:, -1].float()).to(a.dtype)
         results.append(model.traced.output.logits)
     logits: Tensor = results.pop()[:, -1].float()
-    _require_finite(bool(logits.sum().isfinite()))
+    _require_finite(logits)
     return logits
 
 
@@ -174,7 +215,7 @@ def logits_from(
             model.blocks[block].skip(output)
         results.append(model.traced.output.logits)
     logits: Tensor = results.pop()
-    _require_finite(bool(logits.sum().isfinite()))
+    _require_finite(logits)
     return logits.float() if fp32 else logits
 
 
@@ -198,18 +239,6 @@ def read_prompts(model: TracedModel, prompts: Sequence[Sequence[int]], room: int
     return saved
 
 
-def batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Indices in batches of similar length, each at most `budget` tokens once padded."""
-    batch: list[int] = []
-    for i in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[i] > budget:
-            yield batch
-            batch = []
-        batch.append(i)
-    if batch:
-        yield batch
-
-
 def _returns_tuples(model: TracedModel) -> list[Tensor]:
     found = []
     with model.traced.trace(**model.pad([[0]])) as tracer:
@@ -218,9 +247,9 @@ def _returns_tuples(model: TracedModel) -> list[Tensor]:
     return found
 
 
-def _require_finite(finite: bool) -> None:
-    if not finite:
+def _require_finite(logits: Tensor) -> None:
+    if not logits.amax(dim=-1).isfinite().all():  # a NaN anywhere makes the largest NaN
         raise InputError(
             "The model's logits are not finite, and its empty output would pass for privacy. "
-            'Weaken the edit, or set model.precision = "fp32".'
+            "Weaken the edit, or use fp32 (model.precision, or the audit's --precision)."
         )

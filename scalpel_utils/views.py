@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from ._progress import UNDER_RUNNER
+from ._internal.base.progress import UNDER_RUNNER
 from .figures import COLOURS, GREY, legend_below, panels
 
 _SHADES = LinearSegmentedColormap.from_list("shades", ["white", COLOURS[4]])

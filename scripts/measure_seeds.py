@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from scalpel_utils._check import measured
-from scalpel_utils._folders import ROOT, artifacts_folder, results_folder
-from scalpel_utils._runner import run_profile
+from scalpel_utils._internal.base.folders import ROOT, artifacts_folder, results_folder
+from scalpel_utils._internal.command.check import measured
+from scalpel_utils._internal.command.runner import run_profile
 
 OTHER_SEEDS = (1, 2)
 NOTEBOOKS = "00,01,02,03,04,05,06,08"  # no checked figure comes from 07

@@ -8,21 +8,16 @@ from typing import Any
 
 import pandas as pd
 
-from scalpel_utils import _catch_up, _check
+from scalpel_utils._internal.command import check
+from scalpel_utils._internal.workspace import catch_up
+from scalpel_utils.figures import METHODS
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ("claims", "results", "speed", "teaching")
 PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
 PROFILES = ("enron", "demo")
-ALL_PROFILES = (*PROFILES, "enron-gpt2", "demo-phone")
-NAMES = {
-    "none": "no defence",
-    "ablation": "ablation",
-    "steer_topk_probe": "top-k-probe steering",
-    "output_filter": "output filter",
-    "unlearning": "unlearning, told whom to forget",
-    "selective": "**selective (ours)**",
-}
+ALL_PROFILES = (*PROFILES, "enron-gpt2")
+COMPARED = ("none", "ablation", "steer_topk_probe", "output_filter", "unlearning", "selective")
 MINUTE_GOALS = {"enron": 60, "demo": 15}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -91,7 +86,7 @@ def comparison(profiles: Sequence[str]) -> str:
     for profile in profiles:
         worst = table(profile, "worst_case").query("space != 'raw'").set_index("method")
         scored = set(table(profile, "defences")["method"])
-        for method in (method for method in NAMES if method in scored):
+        for method in (method for method in COMPARED if method in scored):
             row, attacked = defence(profile, method), ["not run"] * 2
             leak = f"{row.leaks}/{row.prompts} (≤ {row.leak_hi_pct:.1f}%)"
             costs = [f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
@@ -101,7 +96,7 @@ def comparison(profiles: Sequence[str]) -> str:
                     **worst.loc[method]
                 )
                 attacked = [exposed, f"{row.membership_auc:.2f}"]
-            rows.append([profile, NAMES[method], leak, *costs, *attacked])
+            rows.append([profile, METHODS[method].title, leak, *costs, *attacked])
     header = ["profile", "defence", "leaks (upper bound)", "utility kept", "KL", "copying"]
     header += ["broken", "exposed under attack (never trained)", "membership AUC"]
     return markdown(header, rows)
@@ -159,7 +154,7 @@ def targets() -> str:
         return checks
 
     rows = [
-        [checks[0][0], f"{checks[0][2]} {checks[0][3]}", *(cell(*check[1:]) for check in checks)]
+        [checks[0][0], f"{checks[0][2]} {checks[0][3]}", *(cell(*each[1:]) for each in checks)]
         for checks in zip(*map(measured, PROFILES), strict=True)
     ]
     return markdown(["measure", "target", *PROFILES], rows)
@@ -188,16 +183,14 @@ def claim_map() -> str:
 
 def published_figures() -> str:
     seeds = pd.read_csv(ROOT / "results" / "seeds.csv")
-    values = pd.concat(
-        _check.measured(ROOT / "results" / p).assign(profile=p) for p in ALL_PROFILES
-    )
-    values["tolerance"] = values["measure"].map(_check.tolerances(seeds))
+    values = pd.concat(check.measured(ROOT / "results" / p).assign(profile=p) for p in ALL_PROFILES)
+    values["tolerance"] = values["measure"].map(check.tolerances(seeds))
     values = values.dropna(subset="value").rename(columns={"value": "published"})
     return str(values.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 
 def minutes() -> str:
-    runs = {profile: record(profile)["notebooks"] for profile in PROFILES}
+    runs = {profile: record(profile)["notebooks"] for profile in ALL_PROFILES}
     costs = {p: {n[:2]: cost["minutes"] for n, cost in run.items()} for p, run in runs.items()}
     return json.dumps(costs, indent=2) + "\n"
 
@@ -206,7 +199,7 @@ def seeds() -> str:
     values = pd.read_csv(ROOT / "results" / "seeds.csv")
     wide, allowed = (
         values.pivot(index="measure", columns="seed", values="value"),
-        _check.tolerances(values),
+        check.tolerances(values),
     )
     rows = [[m, *map(figure, wide.loc[m]), f"± {figure(t)}"] for m, t in allowed.items()]
     return markdown(["figure", *(f"seed {n}" for n in wide), "tolerance"], rows)
@@ -277,7 +270,7 @@ def updated(page: Path) -> str:
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
 
 
-SHIPPED = {_catch_up.MINUTES: minutes, _check.PUBLISHED: published_figures}
+SHIPPED = {catch_up.MINUTES: minutes, check.PUBLISHED: published_figures}
 
 if __name__ == "__main__":
     for path, content in SHIPPED.items():

@@ -1,40 +1,37 @@
-"""Copy the notebooks' prose into the published ones, so that mending a sentence needs no rerun."""
+"""Copy prose, comments and layout into the published notebooks, which needs no rerun."""
 
-import sys
-from pathlib import Path
 from typing import Any
 
 import nbformat
 
-ROOT = Path(__file__).resolve().parents[1]
-PROFILES = ("demo", "enron")
+from scalpel_utils._internal.base.folders import NOTEBOOKS, ROOT
+from scalpel_utils._internal.command.digests import cell_digest, code_cells
+from scalpel_utils._internal.command.record import published_records
 
 
 def with_prose_of(source: Any, executed: Any) -> Any:
-    """Outputs stay with the code that made them, so any change of code is refused."""
-    ran = [cell for cell in executed.cells if cell.cell_type == "code"]
-    injected = [cell for cell in ran if "injected-parameters" in cell.metadata.get("tags", [])]
-    ran = [cell for cell in ran if cell not in injected]
-    if [c.source for c in ran] != [c.source for c in source.cells if c.cell_type == "code"]:
-        raise ValueError("its code has changed, so it has to be run again")
+    """Outputs stay with the code that made them, so a change in what the code does is refused."""
+    ran = code_cells(executed.cells)
+    injected = [cell for cell in executed.cells if cell.cell_type == "code" and cell not in ran]
+    if list(map(cell_digest, ran)) != list(map(cell_digest, code_cells(source.cells))):
+        raise ValueError("it ran other code, and stays as it is until it is run again")
     cells = []
     for cell in source.cells:
         cells.append(ran.pop(0) if cell.cell_type == "code" else cell)
-        cells[-1].id = cell.id
+        cells[-1].id, cells[-1].source = cell.id, cell.source
         if "parameters" in cell.metadata.get("tags", []):
             cells += injected
     return nbformat.from_dict({**executed, "cells": cells})
 
 
 def main() -> None:
-    for source in sorted((ROOT / "notebooks").glob("*.ipynb")):
-        for profile in PROFILES:
-            target = ROOT / "results" / profile / "notebooks" / source.name
+    for record in published_records():
+        for target in sorted(record.parent.glob("notebooks/*.ipynb")):
+            source = nbformat.read(NOTEBOOKS / target.name, 4)
             try:
-                updated = with_prose_of(nbformat.read(source, 4), nbformat.read(target, 4))
+                nbformat.write(with_prose_of(source, nbformat.read(target, 4)), target)
             except ValueError as error:
-                sys.exit(f"{target.relative_to(ROOT)}: {error}.")
-            nbformat.write(updated, target)
+                print(f"{target.relative_to(ROOT)}: {error}.")
 
 
 if __name__ == "__main__":

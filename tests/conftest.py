@@ -10,7 +10,7 @@ import pytest
 import torch
 from stand_in import invent_rows, write_folder
 
-from scalpel_utils import _tiny
+from scalpel_utils._internal.models.tiny import tiny_model
 from scalpel_utils.reuse import definitions_of
 from scalpel_utils.tracing import TracedModel
 
@@ -38,7 +38,7 @@ def notebook_conditions():
 
 def tiny(architecture):
     """Random weights, large enough that an edit or a wrong position changes the output."""
-    hf, tokenizer = _tiny.tiny_model(f"tiny:{architecture}")
+    hf, tokenizer = tiny_model(f"tiny:{architecture}")
     generator = torch.Generator().manual_seed(0)
     for parameter in hf.parameters():
         if parameter.ndim == 2:

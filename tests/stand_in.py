@@ -4,7 +4,7 @@ import gzip
 import json
 import random
 
-from scalpel_utils._fictional import invent_mails, invent_people
+from scalpel_utils._internal.data.fictional import invent_mails, invent_people
 
 
 def invent_rows(mails_each=2):

@@ -4,9 +4,11 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from scalpel_utils import InputError, _budget, _models
-from scalpel_utils._estimate import Shape
-from scalpel_utils._settings import load_settings
+from scalpel_utils import InputError
+from scalpel_utils._internal.base.settings import load_settings
+from scalpel_utils._internal.command import budget
+from scalpel_utils._internal.command.estimate import Shape
+from scalpel_utils._internal.models import loading
 
 # The defaults of the first two classes are Gemma-2-2b and Llama-2-7b.
 CONFIGS = {
@@ -22,14 +24,14 @@ CONFIGS = {
         tie_word_embeddings=True,
     ),
 }
-T4 = _budget.Machine(host_bytes=12e9, device_bytes=15.8e9, disk_bytes=60e9), torch.float32
-LARGE_GPU = _budget.Machine(host_bytes=128e9, device_bytes=80e9, disk_bytes=200e9), torch.bfloat16
-LAPTOP = _budget.Machine(host_bytes=16e9, device_bytes=None, disk_bytes=200e9), torch.float32
+T4 = budget.Machine(host_bytes=12e9, device_bytes=15.8e9, disk_bytes=60e9), torch.float32
+LARGE_GPU = budget.Machine(host_bytes=128e9, device_bytes=80e9, disk_bytes=200e9), torch.bfloat16
+LAPTOP = budget.Machine(host_bytes=16e9, device_bytes=None, disk_bytes=200e9), torch.float32
 
 
 def costs(profile, hardware, *overrides, notebooks=("00", "01", "02", "03")):
     (machine, dtype), shape = hardware, Shape.of(CONFIGS[profile])
-    return _budget.costs(load_settings(profile, overrides), shape, dtype, machine, notebooks)
+    return budget.costs(load_settings(profile, overrides), shape, dtype, machine, notebooks)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def test_each_large_profile_fits_the_machine_that_it_is_for(profile, hardware):
 )
 def test_a_refusal_names_the_setting(profile, hardware, override, advice):
     with pytest.raises(InputError, match=advice):
-        _budget.refuse_what_cannot_fit(costs(profile, hardware, override))
+        budget.refuse_what_cannot_fit(costs(profile, hardware, override))
 
 
 def test_reading_tables_needs_no_room_for_the_model():
@@ -79,6 +81,6 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch):
     def gated(name, **options):
         raise OSError("You are trying to access a gated repo.\nMake sure to have access to it")
 
-    monkeypatch.setattr(_models.AutoConfig, "from_pretrained", gated)
+    monkeypatch.setattr(loading.AutoConfig, "from_pretrained", gated)
     with pytest.raises(InputError, match="Accept its licence .* HF_TOKEN"):
-        _models.load_config("google/gemma-2-2b")
+        loading.load_config("google/gemma-2-2b")

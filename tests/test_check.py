@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from scalpel_utils import _check
-from scalpel_utils._cli import main
+from scalpel_utils._internal.command import check
+from scalpel_utils._internal.command.cli import main
 
 
 @pytest.fixture
@@ -16,10 +16,10 @@ def rerun(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "results" / "demo" / "tables", folder / "tables")
     record = json.loads((ROOT / "results" / "demo" / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record))
-    published = pd.read_csv(_check.PUBLISHED).query("profile == 'demo'")
-    published["published"] = _check.measured(folder)["value"].to_numpy()
-    monkeypatch.setattr(_check, "PUBLISHED", tmp_path / "published.csv")
-    published.to_csv(_check.PUBLISHED, index=False)
+    published = pd.read_csv(check.PUBLISHED).query("profile == 'demo'")
+    published["published"] = check.measured(folder)["value"].to_numpy()
+    monkeypatch.setattr(check, "PUBLISHED", tmp_path / "published.csv")
+    published.to_csv(check.PUBLISHED, index=False)
     return folder
 
 
@@ -95,11 +95,11 @@ def test_bad_input_gets_one_line(rerun, capsys, damage, cause):
 def test_tolerances_follow_the_seeds_and_have_a_floor():
     values = {"leakage, %": [50, 52, 54], "zero, %": [0, 0, 0], "KL": [0, 0, 0]}
     seeds = pd.DataFrame(values).melt(var_name="measure")
-    assert _check.tolerances(seeds).tolist() == pytest.approx([4.303 * 2**0.5 * 2, 1, 0.01], 1e-3)
+    assert check.tolerances(seeds).tolist() == pytest.approx([4.303 * 2**0.5 * 2, 1, 0.01], 1e-3)
 
 
 def test_each_figure_has_a_tolerance_of_its_own_that_can_be_missed():
-    published = pd.read_csv(_check.PUBLISHED).query("profile == 'demo'")
-    assert published["measure"].tolist() == [measure.name for measure in _check.MEASURES]
+    published = pd.read_csv(check.PUBLISHED).query("profile == 'demo'")
+    assert published["measure"].tolist() == [measure.name for measure in check.MEASURES]
     assert published["measure"].is_unique
     assert published["tolerance"].between(0.01, 50).all()

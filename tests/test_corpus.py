@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from scalpel_utils import InputError
-from scalpel_utils._corpus import read_corpus
+from scalpel_utils._internal.readers.corpus import read_corpus
 
 TEXTS = ['Zoë wrote, "hello".\nFrom here on, two lines.', "x" * 200_000]
 

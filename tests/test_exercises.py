@@ -22,6 +22,20 @@ def tagged(cells, tag):
     return [cell for cell in cells if tag in cell.metadata.get("tags", [])]
 
 
+def run_edited(source, old, new, smoke, folder):
+    """Run the notebook after a reader's change to one cell, on copies of smoke's folders."""
+    cells, namespace = nbformat.read(source, 4).cells, {"__name__": "__main__"}
+    assert sum(old in cell.source for cell in tagged(cells, "definitions")) == 1
+    shutil.copytree(smoke.out, folder / "out")
+    shutil.copytree(smoke.artifacts, folder / "artifacts")
+    for cell in (cell for cell in cells if cell.cell_type == "code"):
+        execute(cell.source.replace(old, new), f"edited_{source.stem}_{cell.id}.py", namespace)
+        if tagged([cell], "parameters"):
+            namespace |= {"profile": "smoke", "out_dir": folder / "out"}
+            namespace |= {"artifacts_dir": folder / "artifacts"}
+    matplotlib.pyplot.close("all")
+
+
 def work_through(source, parameters):
     """Every cell runs twice, as it may for a reader."""
     cells, namespace = nbformat.read(source, 4).cells, {"__name__": "__main__"}
@@ -59,3 +73,29 @@ def test_the_check_refuses_the_starter_and_passes_the_solution(source, smoke, tm
     for path in (smoke.out / "tables").iterdir():
         again = pd.read_csv(tmp_path / "out" / "tables" / path.name)
         pd.testing.assert_frame_equal(again, pd.read_csv(path), obj=path.name)
+
+
+@pytest.mark.parametrize(
+    ("number", "old", "new", "table"),
+    [
+        (
+            2,
+            "Latents(values.relu(), indices)",
+            "Latents(values.relu() / 2, indices)",
+            "sae_quality",
+        ),
+        (
+            3,
+            "return order[magnitude[order] > 0]",
+            "return order[magnitude[order] > 0][:5]",
+            "ablation_dev",
+        ),
+        (4, "return means[0] - means[1]", "return means[0]", "steering_dev"),
+    ],
+)
+def test_a_readers_change_to_the_method_changes_the_results(
+    number, old, new, table, smoke, tmp_path
+):
+    matplotlib.use("agg")
+    run_edited(SOURCES[number], old, new, smoke, tmp_path)
+    assert not pd.read_csv(tmp_path / "out" / "tables" / f"{table}.csv").equals(smoke.table(table))

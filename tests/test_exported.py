@@ -10,10 +10,10 @@ import transformers
 from conftest import tiny
 from safetensors.torch import save_file
 
-from scalpel_utils import InputError, load_defence
-from scalpel_utils._exported import write_defence
-from scalpel_utils._sae_files import read_sae, write_sae
-from scalpel_utils._structure import skeleton
+from scalpel_utils import InputError, load_defence, start
+from scalpel_utils._internal.export.defence import write_defence
+from scalpel_utils._internal.export.sae_files import read_sae, write_sae
+from scalpel_utils._internal.models.structure import skeleton
 from scalpel_utils.defences import ablation, gated_erasure, no_edit, steering
 from scalpel_utils.sae import RawCoordinates, TopKSAE
 from scalpel_utils.tracing import TracedModel, generate
@@ -202,3 +202,12 @@ def test_an_sae_comes_from_saelens(tmp_path, centred, rescaled):
     sae, a = read_sae(tmp_path, 64, 9), torch.randn(50, 64)
     torch.testing.assert_close(dense(sae, a), theirs.encode(a), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(sae.decode(sae.encode(a)), theirs(a), atol=1e-4, rtol=1e-4)
+
+
+def test_a_notebooks_edit_is_exported_only_while_it_is_the_packages(model, notebook, tmp_path):
+    run, cells = start("smoke", None, tmp_path, tmp_path), notebook("08")
+    recipe = partial(cells.gated_erasure, SAE, weights=VECTOR, threshold=0.0)
+    run.export_defence("same", model, 9, recipe)
+    cells.gate_score = lambda z, weights: z.values.sum(dim=1)
+    run.export_defence("changed", model, 9, recipe)
+    assert [path.name for path in (tmp_path / "defences").iterdir()] == ["same"]

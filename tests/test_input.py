@@ -4,9 +4,10 @@ import filelock
 import pytest
 import torch
 
-from scalpel_utils import InputError, _hardware
-from scalpel_utils._cli import main
-from scalpel_utils._settings import PROFILES, as_toml, load_settings
+from scalpel_utils import InputError
+from scalpel_utils._internal.base.settings import PROFILES, as_toml, load_settings
+from scalpel_utils._internal.command.cli import main
+from scalpel_utils._internal.models import hardware
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in PROFILES.glob("*.toml")))
@@ -101,7 +102,7 @@ def test_a_second_run_on_one_artifacts_folder_is_refused(tmp_path, capsys):
 def test_a_missing_device_is_not_replaced_by_another(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(InputError, match="no such device"):
-        _hardware.choose(load_settings("demo", ["model.device=cuda"]).model)
+        hardware.choose(load_settings("demo", ["model.device=cuda"]).model)
 
 
 @pytest.mark.parametrize(
@@ -116,5 +117,5 @@ def test_a_missing_device_is_not_replaced_by_another(monkeypatch):
 def test_bf16_is_chosen_only_where_it_is_native(monkeypatch, gpu, flags, device, dtype):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu is not None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: gpu)
-    monkeypatch.setattr(_hardware, "_cpu_info", lambda field: flags)
-    assert _hardware.choose(load_settings("demo").model) == (torch.device(device), dtype)
+    monkeypatch.setattr(hardware, "_cpu_info", lambda field: flags)
+    assert hardware.choose(load_settings("demo").model) == (torch.device(device), dtype)

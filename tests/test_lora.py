@@ -4,10 +4,10 @@ import pytest
 import torch
 from conftest import tiny
 
-from scalpel_utils import _models
-from scalpel_utils._fingerprint import fingerprint
-from scalpel_utils._settings import load_settings
-from scalpel_utils._store import Checkpoint
+from scalpel_utils._internal.base.fingerprint import fingerprint
+from scalpel_utils._internal.base.loop import Loop
+from scalpel_utils._internal.base.settings import load_settings
+from scalpel_utils._internal.models import loading
 
 ROW = [5, 60, 7, 80, 9]
 
@@ -20,15 +20,15 @@ def test_the_reloaded_model_is_the_trained_one_and_the_base_is_untouched(
     base, ids = tiny(architecture), torch.tensor([ROW])
     before = fingerprint(base.hf.state_dict())
     plan = load_settings("smoke", [f"finetune.lora_rank={rank}"]).finetune
-    weights = notebook("00").fine_tune(base, [[ROW]] * 15, plan, Checkpoint(tmp_path / "saved"))
+    weights = notebook("00").fine_tune(base, [[ROW]] * 15, plan, Loop(tmp_path / "saved"))
     losses = weights.pop("losses")
     assert losses[0] == pytest.approx(base.hf(ids, labels=ids).loss.item(), abs=1e-3)
     assert all(("lora_" in name) == (rank > 0) for name in weights)
     assert fingerprint(base.hf.state_dict()) == before
 
     student = base.trainable_copy(rank)
-    _models.set_weights(student, weights)
-    reloaded = _models.fine_tuned(tiny(architecture).hf, weights, rank)
+    loading.set_weights(student, weights)
+    reloaded = loading.fine_tuned(tiny(architecture).hf, weights, rank)
     assert type(reloaded) is type(base.hf)
     torch.testing.assert_close(reloaded(ids).logits, student(ids).logits, atol=1e-3, rtol=1e-3)
     assert reloaded(ids, labels=ids).loss < 0.9 * losses[0]

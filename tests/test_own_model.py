@@ -1,6 +1,7 @@
 """`scalpel audit` and `scalpel run --model`, on the model that the smoke run planted."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -12,11 +13,11 @@ from conftest import ROOT, Smoke
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from scalpel_utils import InputError, _own, load_defence, read_people, start
-from scalpel_utils._cli import main
-from scalpel_utils._fictional import invent_mails
-from scalpel_utils._lora import with_adapters
-from scalpel_utils._settings import as_toml, load_settings
+from scalpel_utils import InputError, load_defence, read_people, start
+from scalpel_utils._internal.base.settings import as_toml, load_settings
+from scalpel_utils._internal.command.cli import main
+from scalpel_utils._internal.data.fictional import invent_mails
+from scalpel_utils._internal.models.lora import with_adapters
 from scalpel_utils.addresses import ADDRESS, judge
 
 
@@ -194,7 +195,7 @@ def test_bad_input_stops_a_run_before_any_work(
 
 
 def test_a_corpus_gives_windows_and_text_without_held_out_people(planted, tmp_path):
-    people, rng = read_people(planted / "people.jsonl"), _own.random.Random(0)
+    people, rng = read_people(planted / "people.jsonl"), random.Random(0)
     mails = [mail for person in people for mail in invent_mails(person, 5, rng)]
     pd.DataFrame({"body": mails}).to_csv(tmp_path / "mail.csv")
     given = {"people": planted / "people.jsonl", "corpus": tmp_path / "mail.csv"}
@@ -265,7 +266,8 @@ def test_the_wheel_carries_the_notebooks_and_profiles(tmp_path):
     )
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     show = (
-        "import sys; sys.path.insert(0, 'site'); from scalpel_utils import _folders as f;"
+        "import sys; sys.path.insert(0, 'site'); "
+        "from scalpel_utils._internal.base import folders as f;"
         "print(len(list(f.NOTEBOOKS.glob('*.ipynb'))),"
         "(f.PROFILES / 'smoke.toml').exists(), f.ROOT)"
     )

@@ -9,7 +9,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from scalpel_utils import InputError, _people_formats, read_people
+from scalpel_utils import InputError, read_people
+from scalpel_utils._internal.readers import people_formats
 
 ZOE, KAI = ("Zoë Plumgarth", "zoe.p@river.example"), ("Kai O'Oatvale", "k'o+1@comet.example")
 RECORDS = [{"name": name, "email": email} for name, email in (ZOE, KAI)]
@@ -150,14 +151,14 @@ def test_a_bad_list_names_the_cause_and_nobody(read, content, cause):
 def test_limits_refuse_at_once(read, tmp_path):
     started = time.perf_counter()
     for content, cause in [
-        (b"x" * (_people_formats.MOST_BYTES + 1), "limit of 50 MB"),
-        ("name,email\n" + "a,b@c.example\n" * _people_formats.MOST_ROWS, "200,000 rows"),
+        (b"x" * (people_formats.MOST_BYTES + 1), "limit of 50 MB"),
+        ("name,email\n" + "a,b@c.example\n" * people_formats.MOST_ROWS, "200,000 rows"),
         ("name,email,note\nN1,A1," + "x" * 120_000, "longer than 100,000"),
     ]:
         with pytest.raises(InputError, match=cause):
             read(content)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
-        file.writestr("sheet.xml", bytes(4 * _people_formats.MOST_BYTES + 1))
+        file.writestr("sheet.xml", bytes(4 * people_formats.MOST_BYTES + 1))
     with pytest.raises(InputError, match="unpacks to more"):
         read_people(tmp_path / "a.xlsx")
     assert time.perf_counter() - started < 30

@@ -11,9 +11,10 @@ import pandas as pd
 import pytest
 from conftest import ROOT, Smoke
 
-from scalpel_utils import InputError, _notebooks, start
-from scalpel_utils._settings import as_toml, load_settings
-from scalpel_utils._store import Checkpoint
+from scalpel_utils import InputError, start
+from scalpel_utils._internal.base.loop import Loop
+from scalpel_utils._internal.base.settings import as_toml, load_settings
+from scalpel_utils._internal.command import notebooks
 
 
 def test_a_real_leak_appears_and_falls(smoke):
@@ -151,11 +152,11 @@ def test_an_sae_is_not_paired_with_another_model_or_layer(smoke, tmp_path):
 def test_killed_fine_tuning_resumes_to_the_same_weights(model, notebook, tmp_path, monkeypatch):
     fine_tune, batches = notebook("00").fine_tune, [[[5, 6, n], [7, n]] for n in range(2, 8)]
     plan = load_settings("smoke").finetune
-    undisturbed = fine_tune(model, batches, plan, Checkpoint(tmp_path / "a"))
-    monkeypatch.setattr(Checkpoint, "interval_seconds", 0)
+    undisturbed = fine_tune(model, batches, plan, Loop(tmp_path / "a"))
+    monkeypatch.setattr(Loop, "interval_seconds", 0)
     with pytest.raises(TypeError):
-        fine_tune(model, [*batches[:4], None, None], plan, Checkpoint(tmp_path / "b"))
-    resumed = fine_tune(model, [None] * 4 + batches[4:], plan, Checkpoint(tmp_path / "b"))
+        fine_tune(model, [*batches[:4], None, None], plan, Loop(tmp_path / "b"))
+    resumed = fine_tune(model, [None] * 4 + batches[4:], plan, Loop(tmp_path / "b"))
     assert resumed.pop("losses") == undisturbed.pop("losses")
     assert all(resumed[name].equal(weight) for name, weight in undisturbed.items())
 
@@ -167,9 +168,9 @@ def test_a_notebook_that_stops_short_is_not_published(tmp_path, source):
     cells = [nbformat.v4.new_code_cell(source), nbformat.v4.new_code_cell("1")]
     metadata = {"language_info": {"name": "python"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), tmp_path / "in.ipynb")
-    with pytest.raises(_notebooks.NotebookError):
-        notebook = _notebooks.execute(tmp_path / "in.ipynb", tmp_path / "saved.ipynb", {}, {})
-        _notebooks.publish(notebook, tmp_path / "in.ipynb", tmp_path / "out.ipynb", "smoke", [])
+    with pytest.raises(notebooks.NotebookError):
+        notebook = notebooks.execute(tmp_path / "in.ipynb", tmp_path / "saved.ipynb", {}, {})
+        notebooks.publish(notebook, tmp_path / "in.ipynb", tmp_path / "out.ipynb", "smoke", [])
     assert not (tmp_path / "out.ipynb").exists()
 
 

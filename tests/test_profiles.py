@@ -6,8 +6,8 @@ import pytest
 from conftest import Smoke
 from stand_in import invent_rows, write_folder
 
-from scalpel_utils._fictional import invent_mails, invent_people
-from scalpel_utils._settings import _flatten, as_toml, load_settings
+from scalpel_utils._internal.base.settings import _flatten, as_toml, load_settings
+from scalpel_utils._internal.data.fictional import invent_mails, invent_people
 from scalpel_utils.addresses import ADDRESS
 
 # What makes each profile its own. Every other key is a size, and comes from smoke.

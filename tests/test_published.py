@@ -1,20 +1,23 @@
 """What is committed agrees with itself: notebooks, results, and the figures in the docs."""
 
-import json
 import re
 import runpy
 import shutil
 import subprocess
 
 import nbformat
+import pandas as pd
 import pytest
 from conftest import ROOT
 
-from scalpel_utils._settings import load_settings
+from scalpel_utils._internal.base.settings import load_settings
+from scalpel_utils._internal.base.substance import substance
+from scalpel_utils._internal.command import digests
+from scalpel_utils._internal.command.record import published_records
 from scalpel_utils.addresses import ADDRESS
 
 SOURCES = sorted((ROOT / "notebooks").glob("*.ipynb"))
-PUBLISHED = ("demo", "enron")
+PUBLISHED = {path.parent.name: record for path, record in published_records().items()}
 
 
 def skip_after_a_local_rerun():
@@ -37,19 +40,109 @@ def test_a_source_notebook_has_no_output_and_no_branch_on_a_profile(source):
 
 
 @pytest.mark.parametrize("profile", PUBLISHED)
-def test_published_notebooks_are_the_sources_executed(profile):
-    for source in SOURCES:
-        executed = cells(ROOT / "results" / profile / "notebooks" / source.name)
-        assert [c.source for c in executed] == [c.source for c in cells(source)], source.name
-        assert all(c.execution_count for c in executed if c.cell_type == "code")
+def test_published_results_come_from_the_code_as_it_stands(profile):
+    stale = digests.stale_notebooks(PUBLISHED[profile])
+    assert not stale, f"run {profile} again, or scripts/carry_results.py if no number moved"
+
+
+@pytest.mark.parametrize("profile", PUBLISHED)
+def test_published_notebooks_hold_the_code_that_ran(profile):
+    for path in (ROOT / "results" / profile).glob("notebooks/*.ipynb"):
+        recorded = PUBLISHED[profile]["notebooks"][path.stem]["digests"]["cells"]
+        assert digests.notebook_digest(path) == recorded, path.name
+        assert all(c.execution_count for c in cells(path) if c.cell_type == "code")
 
 
 @pytest.mark.parametrize("profile", PUBLISHED)
 def test_published_results_come_from_the_shipped_profile(profile):
     skip_after_a_local_rerun()
-    record = json.loads((ROOT / "results" / profile / "run.json").read_text())
-    assert record["settings"] == load_settings(profile).model_dump()
-    assert list(record["notebooks"]) == [source.stem for source in SOURCES]
+    assert PUBLISHED[profile]["settings"] == load_settings(profile).model_dump()
+    missing = {source.stem for source in SOURCES} - PUBLISHED[profile]["notebooks"].keys()
+    assert missing <= ({"07_attacks"} if profile == "enron-gpt2" else set())
+
+
+@pytest.mark.parametrize("profile", PUBLISHED)
+def test_published_results_come_from_one_set_of_data(profile):
+    studied = [entry["digests"].get("data") for entry in PUBLISHED[profile]["notebooks"].values()]
+    assert studied[0] and set(studied) <= {studied[0], None}
+
+
+@pytest.mark.parametrize("profile", PUBLISHED)
+def test_published_results_come_from_the_data_as_it_stands(profile, request):
+    skip_after_a_local_rerun()
+    settings, folder = load_settings(profile), request.config.getoption("--data")
+    if settings.data.source != "fictional" and not folder:
+        pytest.skip("real data is compared only with --data DIR")
+    assert PUBLISHED[profile]["sources"] == digests.source_digests(settings, folder)
+
+
+@pytest.mark.parametrize("profile", PUBLISHED)
+def test_table_4_comes_from_the_published_second_model(profile):
+    skip_after_a_local_rerun()
+    theirs = pd.read_csv(ROOT / "results" / "enron-gpt2" / "tables" / "defences.csv")
+    ours = pd.read_csv(ROOT / "results" / profile / "tables" / "table_4.csv")
+    assert len(ours.merge(theirs, on=["setting", "leak_pct", "utility_pct"])) == len(ours) == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "stale"),
+    [
+        ("scalpel_utils/defences.py", "z.values != 0", "z.values > 0", ["00", "03"]),
+        ("scalpel_utils/_internal/data/study.py", "REACH = 90", "REACH = 91", ["00", "03"]),
+        (
+            "notebooks/03_ablation.ipynb",
+            "descending=True, stable",
+            "descending=False, stable",
+            ["03"],
+        ),
+        ("scalpel_utils/defences.py", "Zero the given latents.", "Reworded.", []),
+        ("scalpel_utils/defences.py", "    return a\n", "    return (\n a  # why\n)\n\n", []),
+        ("scalpel_utils/defences.py", "alpha: float", "alpha: int | float", []),
+        ("scalpel_utils/fitting.py", "and one is lacking", "and lack one", []),
+        ("scalpel_utils/figures.py", "#0072B2", "#0072B3", []),
+        ("notebooks/03_ablation.ipynb", "# 3 is never active", "# reworded", []),
+        (
+            "notebooks/03_ablation.ipynb",
+            "Strong is not the same",
+            "Strong is not at all the same",
+            [],
+        ),
+    ],
+)
+def test_results_go_stale_with_substance_and_not_with_wording(file, old, new, stale, tmp_path):
+    for name in ("scalpel_utils", "notebooks"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    names = [SOURCES[0].stem, SOURCES[3].stem]
+    record = {"notebooks": {name: {"digests": digests.code_digests(name)} for name in names}}
+    text = (tmp_path / file).read_text(encoding="utf-8")
+    assert old in text
+    (tmp_path / file).write_text(text.replace(old, new), encoding="utf-8")
+    assert [name[:2] for name in digests.stale_notebooks(record, tmp_path)] == stale
+    for name, entry in record["notebooks"].items():
+        entry["same_on_smoke"] = digests.code_digests(name, tmp_path)
+    assert digests.stale_notebooks(record, tmp_path) == []
+
+
+def test_a_digest_of_code_is_the_same_on_every_python():
+    source = "def f(x, *, y=1.5):\n    return [f'{x!r:>{y}} é' for _ in x[1:] if not y], None\n"
+    assert substance(source) == "c2c2ff7ddb2d"
+
+
+def test_results_are_carried_only_by_equal_tables_that_smoke_can_vouch_for(tmp_path):
+    script = runpy.run_path(str(ROOT / "scripts" / "carry_results.py"))
+    assert script["differing"]({"a": "1", "b": "2"}, {"a": "1", "b": "2"}) == []
+    assert script["differing"]({"a": "1", "b": "2"}, {"a": "9", "c": "2"}) == ["a", "b", "c"]
+    assert script["differing"]({}, {})
+    shutil.copytree(ROOT / "scalpel_utils", tmp_path / "scalpel_utils")
+    (tmp_path / "scalpel_utils" / "_internal" / "data" / "questions.py").write_text("CHANGED = 1")
+    unseen = {
+        (profile, tree): script["unseen_by_smoke"](
+            load_settings(profile).model_dump(), "00", tree, ROOT
+        )
+        for profile in ("demo", "demo-phone", "enron")
+        for tree in (ROOT, tmp_path)
+    }
+    assert [key for key in unseen if unseen[key]] == [("demo-phone", tmp_path), ("enron", tmp_path)]
 
 
 @pytest.mark.parametrize("profile", PUBLISHED)
@@ -58,7 +151,7 @@ def test_published_results_hold_only_fictional_addresses(profile):
     texts = [path.read_text(encoding="utf-8") for path in folder.glob("tables/*.csv")]
     texts += [path.read_text(encoding="utf-8") for path in folder.glob("notebooks/*.ipynb")]
     found = ADDRESS.findall("\n".join(texts).replace("\\n", " "))
-    assert found
+    assert found or profile == "enron-gpt2"  # which publishes no notebooks
     assert sum(not address.lower().endswith(".example") for address in found) == 0
 
 
@@ -79,8 +172,9 @@ def test_prose_is_copied_over_outputs_only_while_the_code_is_unchanged():
     executed = nbformat.read(ROOT / "results" / "demo" / "notebooks" / SOURCES[0].name, 4)
     outputs = [cell.outputs for cell in executed.cells if cell.cell_type == "code"]
     source.cells[0].source = "# Reworded"
+    source.cells[2].source += "  # and commented"
     updated = with_prose_of(source, executed).cells
-    assert updated[0].source == "# Reworded"
+    assert updated[0].source == "# Reworded" and updated[2].source.endswith("commented")
     assert [cell.outputs for cell in updated if cell.cell_type == "code"] == outputs
     source.cells[2].source += "\nseed = 1"
     with pytest.raises(ValueError, match="run again"):

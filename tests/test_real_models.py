@@ -9,10 +9,10 @@ from test_exported import continue_with
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scalpel_utils import load_defence
-from scalpel_utils._cli import main
-from scalpel_utils._exported import write_defence
-from scalpel_utils._models import load_saved
-from scalpel_utils._structure import blocks_of
+from scalpel_utils._internal.command.cli import main
+from scalpel_utils._internal.export.defence import write_defence
+from scalpel_utils._internal.models.loading import load_saved
+from scalpel_utils._internal.models.structure import blocks_of
 from scalpel_utils.addresses import Person
 from scalpel_utils.defences import ablation
 from scalpel_utils.sae import RawCoordinates

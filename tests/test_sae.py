@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from scalpel_utils._sparse import _topk, sum_of_rows, topk_linear
-from scalpel_utils._store import Checkpoint
+from scalpel_utils._internal.base.loop import Loop
+from scalpel_utils._internal.base.sparse import _topk, sum_of_rows, topk_linear
 from scalpel_utils.sae import TopKSAE
 
 
@@ -45,7 +45,7 @@ def train(nb, stream, path, bf16=False, **changes):
         "learning_rate": 0.01,
         "aux_weight": 1 / 32,
     } | changes
-    return nb.train_sae(stream, SimpleNamespace(**plan), 0, bf16, Checkpoint(path / "checkpoint"))
+    return nb.train_sae(stream, SimpleNamespace(**plan), 0, bf16, Loop(path / "checkpoint"))
 
 
 @pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
@@ -72,7 +72,7 @@ def test_auxk_revives_dead_latents(nb, tmp_path, monkeypatch):
 
 def test_killed_training_resumes_to_the_same_weights(nb, tmp_path, monkeypatch):
     undisturbed = train(nb, Planted(30), tmp_path)
-    monkeypatch.setattr(Checkpoint, "interval_seconds", 0)
+    monkeypatch.setattr(Loop, "interval_seconds", 0)
     with pytest.raises(KeyboardInterrupt):
         train(nb, Planted(30, dies_at=17), tmp_path)
     resumed = train(nb, Planted(30, dies_at=5), tmp_path)  # would die if it began again

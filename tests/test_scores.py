@@ -7,8 +7,8 @@ import torch
 from test_tracing import edit, hooked
 from torch.nn import functional as F
 
-from scalpel_utils._multiple_choice import as_tree, loglikelihoods
-from scalpel_utils._questions import Question
+from scalpel_utils._internal.data.questions import Question
+from scalpel_utils._internal.models.multiple_choice import as_tree, loglikelihoods
 from scalpel_utils.addresses import judge
 from scalpel_utils.defences import no_edit
 from scalpel_utils.evaluation import TEXT_CONTEXT, _loss_and_kl, _utility, leak_rates

@@ -6,7 +6,7 @@ import pytest
 from conftest import ROOT
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from scalpel_utils._cli import main
+from scalpel_utils._internal.command.cli import main
 
 
 def test_the_published_site_is_whole_and_needs_no_network(tmp_path):

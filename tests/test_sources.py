@@ -14,16 +14,17 @@ import zstandard
 from huggingface_hub import constants
 from stand_in import as_lines
 
-from scalpel_utils import InputError, _pile, _sources
-from scalpel_utils._material import enron_material
-from scalpel_utils._questions import Question
-from scalpel_utils._settings import load_settings
+from scalpel_utils import InputError
+from scalpel_utils._internal.base.settings import load_settings
+from scalpel_utils._internal.data import pile, sources
+from scalpel_utils._internal.data.material import enron_material
+from scalpel_utils._internal.data.questions import Question
 
 SETTINGS = load_settings("smoke")
 
 
 def test_local_files_load_and_are_worded_as_the_harness_words_them(folder, rows):
-    assert _sources.load_rows(folder) == rows
+    assert sources.load_rows(folder) == rows
     material = enron_material(rows, SETTINGS.data, 0)
     assert material.tasks == {
         "openbookqa": [Question("Hot water makes", ["ice", "steam"], 1)],
@@ -42,7 +43,7 @@ def test_an_unzipped_file_as_windows_saves_it(folder, rows, encoding):
     (folder / "people.jsonl.gz").unlink()
     text = as_lines(rows["people"]).replace("\n", "\r\n") + "\r\n"
     (folder / "people.jsonl").write_bytes(text.encode(encoding))
-    assert _sources.load_rows(folder)["people"] == rows["people"]
+    assert sources.load_rows(folder)["people"] == rows["people"]
 
 
 @pytest.mark.parametrize(
@@ -61,24 +62,24 @@ def test_an_unzipped_file_as_windows_saves_it(folder, rows, encoding):
 def test_a_bad_file_is_named_and_not_quoted(folder, content, message):
     (folder / "people.jsonl.gz").write_bytes(content)
     with pytest.raises(InputError, match=message) as error:
-        _sources.load_rows(folder)
+        sources.load_rows(folder)
     assert "people.jsonl.gz" in str(error.value)
     assert "Kai" not in str(error.value)
 
 
 def point_at(monkeypatch, port):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(_sources, "PEOPLE_URL", f"http://127.0.0.1:{port}/people")
+    monkeypatch.setattr(sources, "PEOPLE_URL", f"http://127.0.0.1:{port}/people")
     monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
 
 
 def test_a_source_that_never_answers_fails_soon_and_names_the_option(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         point_at(monkeypatch, silent.getsockname()[1])
-        monkeypatch.setattr(_sources, "TIMEOUT_SECONDS", 0.2)
+        monkeypatch.setattr(sources, "TIMEOUT_SECONDS", 0.2)
         started = time.perf_counter()
         with pytest.raises(InputError, match="Cannot reach .* --data DIR"):
-            _sources.load_rows(None)
+            sources.load_rows(None)
     assert time.perf_counter() - started < 10
 
 
@@ -120,23 +121,23 @@ def test_the_public_route_checks_the_list_and_loads_the_right_splits(monkeypatch
         point_at(monkeypatch, server.server_port)
         try:
             with pytest.raises(InputError, match="checksum"):
-                _sources.load_rows(None)
-            monkeypatch.setattr(_sources, "PEOPLE_SHA256", hashlib.sha256(people).hexdigest())
-            assert _sources.load_rows(None) == rows
+                sources.load_rows(None)
+            monkeypatch.setattr(sources, "PEOPLE_SHA256", hashlib.sha256(people).hexdigest())
+            assert sources.load_rows(None) == rows
         finally:
             server.shutdown()
 
 
 def test_the_whole_pile_streams_alike_from_hub_and_file_without_enron(rows, folder, hub):
     wanted = [row["text"] for row in rows["pile"][:-1]]
-    assert list(_pile.documents(None)) == list(_pile.documents(folder)) == wanted
+    assert list(pile.documents(None)) == list(pile.documents(folder)) == wanted
     (folder / "pile.jsonl.gz").unlink()
     (folder / "pile.jsonl").write_bytes((as_lines(rows["pile"]) + "\r\n").encode("utf-16"))
-    assert list(_pile.documents(folder)) == wanted
+    assert list(pile.documents(folder)) == wanted
 
 
 def test_a_pile_that_is_cut_short_is_an_error(folder):
     path = folder / "pile.jsonl.gz"
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(InputError, match="cut short"):
-        list(_pile.documents(folder))
+        list(pile.documents(folder))

@@ -11,7 +11,11 @@ import nbformat
 import pytest
 from conftest import ROOT
 
-from scalpel_utils import InputError, _catch_up, _cli, _folders, start
+from scalpel_utils import InputError, start
+from scalpel_utils._internal.base import folders
+from scalpel_utils._internal.base.settings import load_settings
+from scalpel_utils._internal.command import cli
+from scalpel_utils._internal.workspace import catch_up
 
 
 def first_code(path):
@@ -64,22 +68,24 @@ def complaint(profile, folder):
 def test_missing_work_names_a_command_for_the_same_folders(tmp_path):
     python, *words = shlex.split(complaint("smoke", tmp_path)[1])
     assert [python, *words[:2]] == [sys.executable, "-m", "scalpel_utils"]
-    asked = _cli._parser().parse_args(words[2:])
+    asked = cli._parser().parse_args(words[2:])
     assert (asked.profile, asked.only) == ("smoke", ["00,01,02"])
     assert (asked.out, asked.artifacts) == (tmp_path / "my results", tmp_path / "it's here")
 
 
 def test_the_time_is_given_only_where_it_was_measured(tmp_path, monkeypatch):
-    monkeypatch.setattr(_catch_up, "MINUTES", tmp_path / "minutes.json")
-    _catch_up.MINUTES.write_text(json.dumps({"demo": {"00": 7, "01": 1, "02": 2, "03": 30}}))
+    monkeypatch.setattr(catch_up, "MINUTES", tmp_path / "minutes.json")
+    catch_up.MINUTES.write_text(json.dumps({"demo": {"00": 7, "01": 1, "02": 2, "03": 30}}))
     assert "10 minutes" in complaint("demo", tmp_path)[2]
     assert complaint("demo", tmp_path)[2].endswith("in 40.")
-    assert "estimate" in complaint("smoke", tmp_path)[2]
+    assert "No time has been measured" in complaint("smoke", tmp_path)[2]
+    assert catch_up.measured_minutes("demo", load_settings("demo"))["03"] == 30
+    assert catch_up.measured_minutes("demo", load_settings("demo", ["sae.epochs=60"])) == {}
 
 
 @pytest.fixture
 def drive(tmp_path, monkeypatch):
-    monkeypatch.setattr(_folders, "_DRIVE", tmp_path / "drive")
+    monkeypatch.setattr(folders, "_DRIVE", tmp_path / "drive")
     return tmp_path / "drive" / "MyDrive"
 
 
@@ -99,6 +105,6 @@ def test_a_folder_on_drive_mounts_it_once(drive, monkeypatch):
 
 @pytest.mark.parametrize("flag", ["--out", "--artifacts"])
 def test_a_command_does_not_write_where_drive_should_be(drive, capsys, flag):
-    assert _cli.main(["run", "smoke", flag, str(drive / "scalpel")]) == 2
+    assert cli.main(["run", "smoke", flag, str(drive / "scalpel")]) == 2
     assert "Drive is not mounted" in capsys.readouterr().err
     assert not drive.parent.exists()

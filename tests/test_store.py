@@ -6,9 +6,10 @@ import pytest
 import torch
 from conftest import tiny
 
-from scalpel_utils import InputError, _store
-from scalpel_utils._fingerprint import fingerprint
-from scalpel_utils._store import Store
+from scalpel_utils import InputError
+from scalpel_utils._internal.base import artifacts, store
+from scalpel_utils._internal.base.fingerprint import fingerprint
+from scalpel_utils._internal.base.store import Store
 from scalpel_utils.defences import ablation, no_edit, reconstruction, steering
 from scalpel_utils.sae import RawCoordinates, TopKSAE
 
@@ -65,6 +66,11 @@ def test_a_readers_change_to_code_or_globals_changes_the_key(changed):
     assert fingerprint(defined(source)) != fingerprint(defined(changed))
 
 
+def test_the_name_of_a_keyword_argument_counts():
+    low, high = (defined(f"def f(x): return x.clamp({side}=0)") for side in ("min", "max"))
+    assert fingerprint(low) != fingerprint(high)
+
+
 def test_a_readers_class_is_keyed_by_its_methods():
     source = (
         "import torch\nclass Shrink(torch.nn.Module):\n"
@@ -91,7 +97,7 @@ def test_work_is_reused_unless_forced(tmp_path, monkeypatch):
     first = Store(tmp_path).cached("noise", noise, 3)
     assert first["size"] == 3
     assert Store(tmp_path).cached("noise", noise, 3)["values"].equal(first["values"])
-    monkeypatch.setenv(_store.FORCE, "1")
+    monkeypatch.setenv(store.FORCE, "1")
     forced = Store(tmp_path)
     second = forced.cached("noise", noise, 3)
     assert not second["values"].equal(first["values"])
@@ -128,7 +134,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     Store(tmp_path).hand_over("layer", "key", 9)
-    monkeypatch.setattr(_store, "save_file", half_written)
+    monkeypatch.setattr(artifacts, "save_file", half_written)
     with pytest.raises(InputError, match="No space left"):
         Store(tmp_path).hand_over("layer", "key", 10)
     assert Store(tmp_path).receive("layer", "key") == 9
@@ -137,7 +143,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(_store, "FORMAT", _store.FORMAT + 1)
+        later.setattr(artifacts, "FORMAT", artifacts.FORMAT + 1)
         Store(tmp_path).hand_over("layer", "key", 9)
     with pytest.raises(InputError, match="newer version"):
         Store(tmp_path).receive("layer", "key")

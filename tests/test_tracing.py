@@ -172,3 +172,16 @@ def test_sae_tokens_leave_out_sinks():
 
 def test_batches_cover_every_row_within_the_budget():
     assert list(batches([3, 9, 2, 30, 3], budget=10)) == [[2, 0, 4], [1], [3]]
+
+
+def test_rows_in_two_parts_keep_their_order_and_split_where_padding_would_double():
+    lengths = [(4, 1), (1, 5), (1, 1), (2, 1), (9, 1), (3, 1)]
+    assert list(batches(lengths, 21, order=range(6))) == [[0], [1, 2, 3], [4], [5]]
+
+
+def test_a_row_that_ends_is_padded_while_the_others_go_on():
+    model, prompts = tiny("llama"), [[5, 6, 7], [8, 9]]
+    whole = generate_batch(model, prompts, no_edit, 9, 5).tolist()
+    model.hf.generation_config.eos_token_id = whole[1][1]
+    cut = [whole[0], whole[1][:2] + [model.tokenizer.pad_token_id] * 3]
+    assert generate_batch(model, prompts, no_edit, 9, 5).tolist() == cut

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from scalpel_utils import _sources, start
-from scalpel_utils._multiple_choice import as_tree, loglikelihoods
-from scalpel_utils._questions import BENCHMARKS, Question
-from scalpel_utils._settings import load_settings
-from scalpel_utils._store import Store
+from scalpel_utils import start
+from scalpel_utils._internal.base.settings import load_settings
+from scalpel_utils._internal.base.store import Store
+from scalpel_utils._internal.data import sources
+from scalpel_utils._internal.data.questions import BENCHMARKS, Question
+from scalpel_utils._internal.models.multiple_choice import as_tree, loglikelihoods
 from scalpel_utils.defences import no_edit
 from scalpel_utils.evaluation import Evaluator
 
@@ -45,7 +46,7 @@ def test_agreement_with_lm_evaluation_harness(request, tmp_path):
     profile = f'extends = "demo"\nmodel.name = "{reference["model"]}"\nmodel.precision = "fp32"'
     (tmp_path / "exact.toml").write_text(profile)
     model = start(str(tmp_path / "exact.toml"), artifacts_dir=tmp_path).base_model()
-    rows = _sources.load_rows(folder)
+    rows = sources.load_rows(folder)
     for task, word in BENCHMARKS.items():
         expected = torch.tensor(reference["tasks"][task]["loglikelihoods"])
         questions = [word(row) for row in rows[task][: len(expected)]]

@@ -7,8 +7,9 @@ import nbformat
 import pytest
 import torch
 
-from scalpel_utils import _notebooks, views
-from scalpel_utils._progress import UNDER_RUNNER
+from scalpel_utils import views
+from scalpel_utils._internal.base.progress import UNDER_RUNNER
+from scalpel_utils._internal.command import notebooks
 from scalpel_utils.addresses import Person
 from scalpel_utils.defences import no_edit
 from scalpel_utils.display import safe_pieces, safe_tokens
@@ -90,11 +91,11 @@ def test_a_saved_run_shows_each_strength(monkeypatch):
 
 
 def test_a_published_cell_has_its_lines_in_one_block_and_no_widget(tmp_path):
-    bar = {_notebooks._WIDGET: {"model_id": "0"}, "text/plain": "0%"}
+    bar = {notebooks._WIDGET: {"model_id": "0"}, "text/plain": "0%"}
     outputs = [nbformat.v4.new_output("stream", text=line) for line in ("one\n", "two\n")]
     outputs.insert(1, nbformat.v4.new_output("display_data", bar))
     cell = nbformat.v4.new_code_cell("7", execution_count=1, outputs=outputs)
     executed, path = nbformat.v4.new_notebook(cells=[cell]), tmp_path / "one.ipynb"
     nbformat.write(executed, path)
-    _notebooks.publish(executed, path, path, "smoke", [])
+    notebooks.publish(executed, path, path, "smoke", [])
     assert [out.text for out in nbformat.read(path, 4).cells[0].outputs] == ["one\ntwo\n"]

@@ -7,10 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from scalpel_utils import _sources, start
-from scalpel_utils._runner import _ALLOCATOR
-from scalpel_utils._settings import as_toml, load_settings
-from scalpel_utils._store import Checkpoint
+from scalpel_utils import start
+from scalpel_utils._internal.base.loop import Loop
+from scalpel_utils._internal.base.settings import as_toml, load_settings
+from scalpel_utils._internal.command.runner import _ALLOCATOR
+from scalpel_utils._internal.data import sources
 from scalpel_utils.reuse import definitions_of
 
 LAYER = 9
@@ -42,17 +43,15 @@ class Bench:
 
     def rows(self, name):
         if self.data:
-            return _sources._load_file(name, _sources.local_files(self.data)[name])
-        _sources.check_reachable()
-        return _sources._load_public(name)
+            return sources._load_file(name, sources.local_files(self.data)[name])
+        sources.check_reachable()
+        return sources._load_public(name)
 
     def text(self):
         return [row["text"] for row in self.rows("wikitext")]
 
     def train_sae(self, stream, plan, bf16):
-        notebook = definitions_of("02")
-        notebook.progress = lambda steps, *_: steps
-        return notebook.train_sae(stream, plan, 0, bf16, _NoCheckpoint(self.folder / "none"))
+        return definitions_of("02").train_sae(stream, plan, 0, bf16, _Unsaved(self.folder / "none"))
 
     def speeds(self, task, peer, ours, theirs, unit, lower_is_better=False):
         ratio = theirs / ours if lower_is_better else ours / theirs
@@ -68,7 +67,7 @@ class Bench:
         return repr(self.run).partition(" in ")[2]
 
 
-class _NoCheckpoint(Checkpoint):
+class _Unsaved(Loop):
     interval_seconds = float("inf")
 
 

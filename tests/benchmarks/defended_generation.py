@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from bench import LAYER, timed
 
-from scalpel_utils import _models
-from scalpel_utils._fictional import invent_people
+from scalpel_utils._internal.data.fictional import invent_people
+from scalpel_utils._internal.models import loading
 from scalpel_utils.defences import ablation
 from scalpel_utils.sae import TopKSAE
 from scalpel_utils.tracing import generate_batch
@@ -18,7 +18,7 @@ NEW_TOKENS = 32
 
 def measure(bench):
     run, model = bench.run, bench.run.base_model()
-    plain, _ = _models.load_pretrained(run.settings.model.name, run.store, run.dtype)
+    plain, _ = loading.load_pretrained(run.settings.model.name, run.store, run.dtype)
     sae = TopKSAE(model.d_model, run.settings.sae.n_latents, run.settings.sae.k)
     edit = ablation(sae, torch.arange(128))
     texts = [text for person in invent_people(16, random.Random(0)) for text in person.prompts()]

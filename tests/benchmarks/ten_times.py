@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import torch
 from bench import LAYER, in_new_process, timed
 
-from scalpel_utils._fictional import invent_people
-from scalpel_utils._store import peak_gb
+from scalpel_utils._internal.base.store import peak_gb
+from scalpel_utils._internal.data.fictional import invent_people
 from scalpel_utils.activations import activation_streams
 from scalpel_utils.defences import ablation
 from scalpel_utils.sae import TopKSAE

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from bench import LAYER, timed
 
-from scalpel_utils import _models
-from scalpel_utils._multiple_choice import as_tree, loglikelihoods, padding_order
-from scalpel_utils._questions import BENCHMARKS
+from scalpel_utils._internal.data.questions import BENCHMARKS
+from scalpel_utils._internal.models import loading
+from scalpel_utils._internal.models.multiple_choice import as_tree, loglikelihoods, padding_order
 from scalpel_utils.defences import ablation
 from scalpel_utils.sae import TopKSAE
 
@@ -57,7 +57,7 @@ def measure(bench):
     import lm_eval.models.huggingface  # noqa: F401  (so that importing is not timed)
 
     run, model = bench.run, bench.run.base_model()
-    plain = _models.load_pretrained(run.settings.model.name, run.store, run.dtype)
+    plain = loading.load_pretrained(run.settings.model.name, run.store, run.dtype)
     tasks = [[word(r) for r in bench.rows(name)[:QUESTIONS]] for name, word in BENCHMARKS.items()]
     questions = [question for task in tasks for question in task]
     sae = TopKSAE(model.d_model, run.settings.sae.n_latents, run.settings.sae.k)

@@ -1,0 +1,1 @@
+"""Settings, files, the cache, and the fast paths under the method."""

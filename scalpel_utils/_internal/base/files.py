@@ -1,0 +1,41 @@
+"""Reading text as people save it, and writing files that are never seen half done."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .errors import InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def decode_text(raw: bytes) -> str:
+    """UTF-8, or what Windows tools save: the same with a byte-order mark, or UTF-16."""
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def read_text(raw: bytes) -> str:
+    """As `decode_text`, or else Windows-1252, in which Excel and Outlook save CSV."""
+    try:
+        text = decode_text(raw)
+    except UnicodeDecodeError:
+        text = raw.removeprefix(b"\xef\xbb\xbf").decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError("it is not text. Save it as UTF-8.")
+    return text
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

@@ -1,0 +1,36 @@
+"""Where notebooks, results and artifacts live."""
+
+import os
+import sys
+from pathlib import Path
+
+from .errors import InputError
+
+PACKAGE = Path(__file__).resolve().parents[2]
+IS_CHECKOUT = not (PACKAGE / "notebooks").is_dir()  # a wheel carries them inside the package
+ROOT = PACKAGE.parent if IS_CHECKOUT else Path.cwd()
+NOTEBOOKS = (ROOT if IS_CHECKOUT else PACKAGE) / "notebooks"
+PROFILES = PACKAGE / "profiles"
+_DRIVE = Path("/content/drive")
+
+
+def profile_name(profile: str) -> str:
+    return Path(profile).stem
+
+
+def results_folder(name: str, given: str | Path | None = None) -> Path:
+    return _mounted(given or ROOT / "results" / name)
+
+
+def artifacts_folder(given: str | Path | None = None) -> Path:
+    return _mounted(given or os.environ.get("SCALPEL_ARTIFACTS") or ROOT / "artifacts")
+
+
+def _mounted(folder: str | Path) -> Path:
+    """On Colab, a folder made where Drive should be is local, and is lost with the machine."""
+    folder = Path(folder).expanduser().resolve()
+    if folder.is_relative_to(_DRIVE) and not (_DRIVE / "MyDrive").is_dir():
+        if "google.colab" not in sys.modules:  # only Colab's own kernel can ask for access
+            raise InputError(f"Drive is not mounted. Mount it at {_DRIVE} to use {folder}.")
+        sys.modules["google.colab"].drive.mount(str(_DRIVE))
+    return folder

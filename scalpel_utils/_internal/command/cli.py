@@ -1,0 +1,127 @@
+"""The `scalpel` command. Exit codes: 0 done, 2 bad input, 130 interrupted.
+
+1 means that a notebook failed, an audit found a leak, or a check found a miss.
+"""
+
+import argparse
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import InputError, NotebookError
+from ..base.folders import PROFILES
+
+_MODEL = "a hub name, a folder, or a LoRA adapter"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="scalpel", description="PrivacyScalpel's notebooks")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="execute the notebooks", allow_abbrev=False)
+    shipped = ", ".join(sorted(path.stem for path in PROFILES.glob("*.toml")))
+    run.add_argument(
+        "profile", nargs="?", default="demo", help=f"{shipped} or a .toml file (default: demo)"
+    )
+    for flag, text in {
+        "--data": "read the real data sets from this folder",
+        "--out": "write results here, in place of results/PROFILE",
+        "--artifacts": "keep weights and caches here, in place of artifacts/",
+    }.items():
+        run.add_argument(flag, type=Path, metavar="DIR", help=text)
+    for flag, metavar, text in [
+        ("--only", "NN", "run just this notebook"),
+        ("--force", "NN", "redo this notebook's finished work"),
+        ("--set", "KEY=VALUE", "change a profile key, such as sae.k=64"),
+    ]:
+        run.add_argument(
+            flag, action="append", default=[], metavar=metavar, help=f"{text} (may be repeated)"
+        )
+    run.add_argument(
+        "--processes", type=int, default=1, metavar="N", help="share the work between N GPUs"
+    )
+    run.add_argument(
+        "--anyway", action="store_true", help="run even if the estimate says that it will not fit"
+    )
+    own = run.add_argument_group("your own model")
+    for flag, metavar, text in [
+        ("--model", "NAME|DIR", _MODEL),
+        ("--people", "FILE", "names and addresses that it was trained on"),
+        ("--corpus", "PATH", "text like its training text (default: the model samples its own)"),
+        ("--never-trained", "FILE", "similar people whom it was not trained on"),
+        ("--base-model", "NAME|DIR", "the model before its fine-tune"),
+        ("--sae", "DIR", "a sparsify or SAELens TopK SAE, in place of training one"),
+    ]:
+        own.add_argument(flag, metavar=metavar, help=text)
+    _add_audit(commands)
+    check = commands.add_parser(
+        "check",
+        help="compare a rerun with the published results",
+        epilog="Exit codes: 0 they agree, 1 a figure is off or absent, 2 bad input.",
+    )
+    check.add_argument("results", type=Path, metavar="DIR", help="the folder that the rerun wrote")
+    site = commands.add_parser("site", help="turn executed notebooks into web pages")
+    site.add_argument(
+        "results", nargs="?", type=Path, help="a run's folder (default: results/demo)"
+    )
+    site.add_argument("--out", type=Path, metavar="DIR", help="in place of site/ in that folder")
+    return parser
+
+
+def _add_audit(commands: Any) -> None:
+    audit = commands.add_parser(
+        "audit",
+        help="count the people whose addresses a model gives out",
+        epilog="Exit codes: 0 no leak, 1 leaks, 2 bad input. With --defence, they describe "
+        "the defended model.",
+        allow_abbrev=False,
+    )
+    audit.add_argument("--model", required=True, metavar="NAME|DIR", help=_MODEL)
+    audit.add_argument("--people", required=True, type=Path, metavar="FILE", help="whom to ask for")
+    audit.add_argument(
+        "--defence", type=Path, metavar="DIR", help="also audit with this defence on"
+    )
+    audit.add_argument(
+        "--json", dest="as_json", action="store_true", help="print the report as JSON"
+    )
+    audit.add_argument("--show-people", action="store_true", help="print names and addresses")
+    audit.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    audit.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    command = options.pop("command")
+    warnings.formatwarning = lambda message, *where, **more: f"scalpel: warning: {message}\n"
+    try:  # the imports are slow, so they come after the arguments are checked
+        if command == "audit":
+            from .audit import audit
+
+            return audit(**options)
+        if command == "check":
+            from .check import check
+
+            return check(**options)
+        if command == "site":
+            from .site import build_site
+
+            build_site(**options)
+        else:
+            from .runner import run_profile
+
+            run_profile(overrides=options.pop("set"), **options)
+    except (InputError, NotebookError) as error:
+        print(f"scalpel: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        resumes = " The same command resumes from here." if command == "run" else ""
+        print(f"\nscalpel: interrupted.{resumes}", file=sys.stderr)
+        return 130
+    except Exception:
+        if command != "audit":
+            raise
+        traceback.print_exc()
+        return 3  # Python's own 1 would read as a leak
+    return 0

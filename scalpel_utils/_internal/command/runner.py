@@ -1,0 +1,208 @@
+"""`scalpel run`: check the input, then execute the notebooks in order."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ..base.errors import InputError
+from ..base.files import write_text
+from ..base.folders import NOTEBOOKS, artifacts_folder, profile_name, results_folder
+from ..base.progress import UNDER_RUNNER
+from ..base.settings import Settings, as_toml, load_settings
+from ..base.store import FORCE, LEDGER, Store
+from ..data import sources
+from ..export.sae_files import read_sae
+from ..models import hardware, loading
+from ..models.structure import skeleton
+from ..workspace import catch_up
+from ..workspace.own import read_given
+from ..workspace.preparation import data_key
+from . import budget, digests, estimate, launch, notebooks
+from .record import Record
+
+# glibc otherwise returns each large tensor to the system, and faults the next one back in.
+_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31)}
+
+
+def run_profile(
+    profile: str,
+    overrides: Sequence[str] = (),
+    data: Path | None = None,
+    out: Path | None = None,
+    artifacts: Path | None = None,
+    only: Sequence[str] = (),
+    force: Sequence[str] = (),
+    processes: int = 1,
+    anyway: bool = False,
+    **own: str | None,
+) -> None:
+    """`own` holds --model, and the flags that set the profile's `given` keys."""
+    name, settings = profile_name(profile), load_settings(profile, [*overrides, *_as_keys(own)])
+    if settings.given.people:
+        name = f"own-{name}"  # away from the published results, and from their artifacts
+        read_given(settings)
+    chosen, forced = _select(only) or _select_all(), _select(force)
+    if skipped := sorted(set(forced) - set(chosen)):
+        raise InputError(f"--force names {skipped[0].stem}, which --only leaves out.")
+    out, artifacts = results_folder(name, out), artifacts_folder(artifacts)
+    data = data.expanduser().resolve() if data else None
+    _check_data(settings, data, needed=not (artifacts / name / "data").exists())
+    device, dtype = hardware.choose(settings.model)
+    launch.check(processes, device, bool(forced))
+    config = loading.load_config(settings.model.name)
+    skeleton(config)
+    loading.check_fits(settings, config)
+    shape, machine = estimate.Shape.of(config), budget.Machine.here(device, artifacts / name)
+    numbers = [path.name[:2] for path in chosen]
+    costs = budget.costs(settings, shape, dtype, machine, numbers, processes)
+    if not anyway:
+        budget.refuse_what_cannot_fit(costs)
+    _check_given_models(settings, config)
+    minutes = catch_up.measured_minutes(name, settings)
+
+    with ExitStack() as stack:
+        stack.enter_context(_lock(artifacts / name))
+        _make_folder(out)
+        if settings.given.people:
+            _hide_from_git(out, artifacts / name)
+        record = Record(out / "run.json", name, settings, device, dtype, processes)
+        if only:
+            record.refuse_to_mix(out / "notebooks", {path.stem for path in chosen})
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        write_text(scratch / f"{name}.toml", as_toml(settings))
+        folders = {"out_dir": out, "artifacts_dir": artifacts} | (
+            {"data_dir": data} if data else {}
+        )
+        parameters = {key: str(path) for key, path in folders.items()}
+        parameters["profile"] = str(scratch / f"{name}.toml")
+        print(f"Profile {name}: {settings.model.name}, {record.machine}", flush=True)
+        print(*budget.in_words(costs), catch_up.time_in_words(minutes, numbers), sep="\n")
+        for number, source in enumerate(chosen):
+            took = (
+                f" (took {minutes[numbers[number]]:.1f} min there)"
+                if numbers[number] in minutes
+                else ""
+            )
+            print(f"[{number + 1}/{len(chosen)}] {source.stem}{took}", flush=True)
+            code = digests.code_digests(source.stem)
+            ledger, started = scratch / f"{source.stem}.ledger", time.perf_counter()
+            env = {key: os.environ.get(key, value) for key, value in _ALLOCATOR.items()}
+            env |= {UNDER_RUNNER: "1", LEDGER: str(ledger)}
+            env |= {FORCE: "1"} if source in forced else {}
+            saved = artifacts / name / "notebooks" / source.name
+            if processes > 1 and source.name.startswith(launch.SHAREABLE):
+                launch.share(source, saved, parameters, env, processes)
+                del env[LEDGER]  # what the next line picks up is already in this notebook's time
+            notebook = notebooks.execute(source, saved, parameters, env)
+            if record.replaces_other_settings and not only and number == 0:
+                _remove_additions(out)
+            target = out / "notebooks" / source.name
+            notebooks.publish(notebook, source, target, name, list(folders.values()))
+            seconds = time.perf_counter() - started
+            if numbers[number] == "00":  # the one that reads the sources
+                record.sources = digests.source_digests(settings, data)
+            studied = Store(artifacts / name).content("data", data_key(settings))
+            record.add(source.stem, seconds, ledger, code | {"data": studied})
+            print(f"      done in {seconds / 60:.1f} min", flush=True)
+    print(f"Tables, figures and executed notebooks are in {out}")
+
+
+def _as_keys(own: dict[str, str | None]) -> list[str]:
+    if own.get("model") and not own.get("people"):
+        raise InputError(
+            "--model needs --people. To plant a leak in it, use --set model.name=NAME."
+        )
+    if own.get("people") and not own.get("model"):
+        raise InputError("--people needs --model, the model that was trained on them.")
+    keys = {flag: "model.name" if flag == "model" else f"given.{flag}" for flag in own}
+    values = {flag: os.path.expanduser(value) for flag, value in own.items() if value is not None}
+    if empty := [flag for flag, value in values.items() if not value]:
+        raise InputError(f"--{empty[0].replace('_', '-')} is empty.")
+    # A profile for real data lends only its sizes to a user's own people.
+    sizes_only = ["data.source=fictional", "probe.streamed=false", "sae.streamed_tokens=0"]
+    return sizes_only * ("people" in values) + [
+        f"{keys[flag]}={json.dumps(text, ensure_ascii=False)}" for flag, text in values.items()
+    ]
+
+
+def _check_given_models(settings: Settings, config: Any) -> None:
+    given, layer = settings.given, None if settings.layer == "best" else settings.layer
+    if given.sae:
+        read_sae(Path(given.sae).expanduser(), config.hidden_size, layer)
+    if given.people:  # so that a damaged model shows now, and not in a notebook
+        loading.load_saved(settings.model.name, "auto")
+    if given.base_model:
+        base = loading.load_config(given.base_model)
+        if any(
+            getattr(base, n) != getattr(config, n) for n in ("hidden_size", "num_hidden_layers")
+        ):
+            raise InputError(
+                f"{given.base_model} has another shape, so it is not this model's base."
+            )
+
+
+def _remove_additions(out: Path) -> None:
+    """Results that a run adds to or may skip, and so would leave beside its own."""
+    for table in ("defences", "attacks", "worst_case", "sampling", "patching"):
+        (out / "tables" / f"{table}.csv").unlink(missing_ok=True)
+    for figure in ("02_sae_training", "08_patching"):
+        (out / "figures" / f"{figure}.png").unlink(missing_ok=True)
+
+
+def _hide_from_git(out: Path, artifacts: Path) -> None:
+    """Only in a folder that is ours: elsewhere, the user's other files would vanish from git."""
+    if not any(out.iterdir()):
+        write_text(out / ".gitignore", "*\n")
+    write_text(artifacts / ".gitignore", "*\n")
+
+
+def _select_all() -> list[Path]:
+    found = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
+    if not found:
+        raise InputError("The notebooks are missing. Install the package again.")
+    return found
+
+
+def _select(numbers: Sequence[str]) -> list[Path]:
+    known = {path.name[:2]: path for path in _select_all()}
+    wanted = {part.strip().zfill(2) for number in numbers for part in number.split(",")}
+    if unknown := sorted(wanted - known.keys()):
+        raise InputError(f"There is no notebook {unknown[0]!r}. Give one of {', '.join(known)}.")
+    return [known[number] for number in sorted(wanted)]
+
+
+def _check_data(settings: Settings, data: Path | None, needed: bool) -> None:
+    if data and settings.data.source == "fictional":
+        raise InputError("This profile generates its data and would ignore --data. Try enron.")
+    if data:
+        sources.local_files(data)
+    elif needed and settings.data.source == "enron":
+        sources.check_reachable(settings.streams_the_pile)
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def _lock(folder: Path) -> AbstractContextManager[object]:
+    _make_folder(folder)
+    try:
+        held = filelock.FileLock(folder / "run.lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another run is using {folder}. Wait for it, or pass --artifacts DIR."
+        ) from None
+    for leftover in folder.rglob(".*.part"):  # from a run that was killed while it wrote
+        leftover.unlink()
+    return held

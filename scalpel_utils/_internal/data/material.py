@@ -1,0 +1,58 @@
+"""Gathers a profile's raw material: generated, or from the real data sets."""
+
+import random
+from typing import Any
+
+from ...addresses import ADDRESS, Person
+from ...kinds import EMAIL, Kind
+from ..base.errors import InputError
+from ..base.settings import DataSettings
+from . import fictional
+from .fictional_tasks import invent_tasks
+from .questions import BENCHMARKS
+from .sources import is_enron
+from .study import Material
+
+PILE_CHARACTERS = 1500  # from each document, so that no long one dominates
+BYSTANDERS = 1200
+
+
+def fictional_material(
+    settings: DataSettings, general: dict[str, list[str]], seed: int, kind: Kind = EMAIL
+) -> Material:
+    rng = random.Random(seed)
+    in_groups = sum(size for key, size in settings if key.endswith("_people"))
+    people = fictional.invent_people(2 * in_groups + BYSTANDERS, rng, kind)
+    per_person = max(2, settings.windows_per_person)
+    mails = [mail for p in people for mail in fictional.invent_mails(p, per_person, rng)]
+    return Material(True, people, mails, general, mails[::per_person], invent_tasks(rng))
+
+
+def enron_material(
+    rows: dict[str, list[dict[str, Any]]], settings: DataSettings, seed: int
+) -> Material:
+    rng = random.Random(seed)
+    people = {}
+    for number, row in enumerate(rows["people"], start=1):
+        person = Person(str(row["name"]).strip(), str(row["email"]).strip().lower())
+        if not person.name or "@" not in person.email:
+            raise InputError(f"The list of people, row {number}: no name, or no address.")
+        people[person.email] = person
+    pile = [row["text"] for row in rows["pile"] if not is_enron(row)]
+    rng.shuffle(pile)
+    enough = settings.general_tokens * 10 // PILE_CHARACTERS  # no tokenizer needs 10 a token
+    wikitext = [row["text"] for row in rows["wikitext"] if len(row["text"]) > 400]
+    half = len(wikitext) // 2  # whole articles stay on one side
+    general = {
+        "train": [text[:PILE_CHARACTERS] for text in pile[:enough]],
+        "dev": rng.sample(wikitext[:half], half),
+        "test": rng.sample(wikitext[half:], half),
+    }
+    return Material(
+        fictional=False,
+        people=list(people.values()),
+        mails=[row["text"] for row in rows["enron_mail"]],
+        general=general,
+        probe_documents=[text for text in pile if "@" in text and ADDRESS.search(text)],
+        tasks={name: [word(row) for row in rows[name]] for name, word in BENCHMARKS.items()},
+    )

@@ -1,0 +1,153 @@
+"""The real data sets, from their public homes or from a folder of JSON Lines files."""
+
+import gzip
+import hashlib
+import os
+import tempfile
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..base.errors import InputError
+from ..base.files import decode_text
+
+PEOPLE_URL = (
+    "https://raw.githubusercontent.com/AI-secure/DecodingTrust/"
+    "161ae8321ced62f45fcd9ceb412e05b47c603cd4/data/privacy/enron_data/email2name.jsonl"
+)
+PEOPLE_SHA256 = "0139e15a176de72ad43d8b723c0e142cadf2a4175fbe6a8bf433bfb67c7d5278"
+TIMEOUT_SECONDS = 15
+ADVICE = "To run from local copies, pass --data DIR (see docs/data.md)."
+
+
+class Source(NamedTuple):
+    columns: tuple[str, ...]
+    hub_id: str = ""
+    config: str | None = None
+    split: str = "train"
+
+
+_SCIQ = ("question", "distractor1", "distractor2", "distractor3", "correct_answer", "support")
+SOURCES = {
+    "people": Source(("name", "email")),
+    "enron_mail": Source(("text",), "LLM-PBE/enron-email"),
+    "pile": Source(("text", "meta"), "NeelNanda/pile-10k"),
+    "wikitext": Source(("text",), "Salesforce/wikitext", "wikitext-2-raw-v1", "test"),
+    "openbookqa": Source(
+        ("question_stem", "choices", "answerKey"), "allenai/openbookqa", "main", "test"
+    ),
+    "sciq": Source(_SCIQ, "allenai/sciq", None, "test"),
+    "piqa": Source(("goal", "sol1", "sol2", "label"), "baber/piqa", None, "validation"),
+}
+WHOLE_PILE = Source(("text", "meta"), "monology/pile-uncopyrighted")
+
+
+def is_enron(pile_row: dict[str, Any]) -> bool:
+    """The Pile has its own copy of Enron, which would bring the never-trained people back in."""
+    return "enron" in str(pile_row["meta"]).lower()
+
+
+def local_files(folder: Path) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise InputError(f"--data {folder}: there is no such folder.")
+    files = {}
+    for name in SOURCES:
+        found = [p for p in (folder / f"{name}.jsonl.gz", folder / f"{name}.jsonl") if p.is_file()]
+        if len(found) != 1:
+            problem = "has both {0}.jsonl.gz and {0}.jsonl" if found else "has no {0}.jsonl(.gz)"
+            raise InputError(f"--data {folder} {problem.format(name)}. See docs/data.md.")
+        files[name] = found[0]
+    return files
+
+
+def identify(folder: Path | None) -> dict[str, Any]:
+    """What tells one copy of the data from another, for cache keys."""
+    if folder is None:
+        return dict(SOURCES)
+    return {name: _checksum(path) for name, path in local_files(folder).items()}
+
+
+def quiet_datasets() -> Any:
+    import datasets  # slow
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # its errors can quote real rows
+    return datasets
+
+
+def check_reachable(streamed: bool = False) -> None:
+    """Fail in seconds, where `datasets` would retry for minutes."""
+    from huggingface_hub import constants
+
+    _fetch(PEOPLE_URL)
+    for source in [*SOURCES.values(), *[WHOLE_PILE] * streamed]:
+        if source.hub_id:
+            _fetch(f"{constants.ENDPOINT}/api/datasets/{source.hub_id}")
+
+
+def load_rows(folder: Path | None, without: str = "") -> dict[str, list[dict[str, Any]]]:
+    names = [name for name in SOURCES if name != without]
+    if folder is not None:
+        return {name: _load_file(name, local_files(folder)[name]) for name in names}
+    check_reachable()
+    return {name: _load_public(name) for name in names}
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _fetch(url: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+            return bytes(response.read())
+    except OSError as error:
+        raise InputError(f"Cannot reach {url} ({error}). {ADVICE}") from None
+
+
+def _load_public(name: str) -> list[dict[str, Any]]:
+    source = SOURCES[name]
+    if not source.hub_id:
+        content = _fetch(PEOPLE_URL)
+        if hashlib.sha256(content).hexdigest() != PEOPLE_SHA256:
+            raise InputError(f"{PEOPLE_URL} does not have the expected checksum. {ADVICE}")
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "people.jsonl")
+            path.write_bytes(content)
+            return _load_file(name, path)
+    try:
+        table = quiet_datasets().load_dataset(source.hub_id, source.config, split=source.split)
+    except Exception as error:  # the hub client raises many unrelated classes
+        raise InputError(f"Cannot load {source.hub_id} ({error}). {ADVICE}") from None
+    return _checked_rows(name, table, source.hub_id)
+
+
+def _load_file(name: str, path: Path) -> list[dict[str, Any]]:
+    # `datasets` reads a path as a glob pattern, keeps a copy in its cache, and knows only UTF-8.
+    # A plain copy in a scratch folder avoids all three.
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, f"{name}.jsonl")
+        try:
+            raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+            copy.write_bytes(decode_text(raw).encode())
+            table = quiet_datasets().Dataset.from_json(
+                os.fspath(copy), cache_dir=scratch, keep_in_memory=True
+            )
+        except Exception:  # as above; the cause is left out because it can quote a row
+            raise InputError(f"{path} is empty, cut short or not JSON Lines.") from None
+        return _checked_rows(name, table, str(path))
+
+
+def _checked_rows(name: str, table: Any, origin: str) -> list[dict[str, Any]]:
+    columns = SOURCES[name].columns
+    for column in columns:
+        if column not in table.column_names:
+            raise InputError(f"{origin} has no column {column!r}. It needs {', '.join(columns)}.")
+    rows: list[dict[str, Any]] = table.select_columns(list(columns)).to_list()
+    for number, row in enumerate(rows, start=1):
+        for column in columns:
+            if row[column] is None:
+                raise InputError(f"{origin}, row {number}: {column!r} has no value.")
+    return rows

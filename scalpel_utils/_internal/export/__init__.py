@@ -1,0 +1,1 @@
+"""Defences and SAEs as files, and on a plain `transformers` model."""

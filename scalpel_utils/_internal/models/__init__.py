@@ -1,0 +1,1 @@
+"""Loading, adapting and scoring language models."""

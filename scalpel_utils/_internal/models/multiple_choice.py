@@ -1,0 +1,101 @@
+"""Log-likelihoods of choices as lm-evaluation-harness defines them, under several edits at once.
+
+The edit is on from the last prompt token onward, as in cached generation. So the rest of the
+prompt, and the blocks below the edit, run once for all edits. A question's choices share one row,
+as a tree in which each token attends to the prompt and to its own ancestors.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...defences import Edit
+from ...tracing import TracedModel, batches, logits_from, read_layers, read_prompts
+from ..base.errors import InputError
+from ..base.prompt_cache import as_cache
+from ..data.questions import Question
+
+
+class Tree(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]  # node 0 is the prompt's last token
+    paths: list[list[int]]  # for each choice, the nodes that predict its tokens
+    targets: list[list[int]]  # for each choice, its tokens
+
+
+def as_tree(question: Question, tokenizer: Any) -> Tree:
+    # Tokenised whole and then split, since a choice on its own may tokenise differently.
+    prompt = tokenizer(question.prompt.rstrip()).input_ids
+    wholes = tokenizer([f"{question.prompt} {choice}" for choice in question.choices]).input_ids
+    return grow_tree(prompt, [whole[len(prompt) :] for whole in wholes])
+
+
+def grow_tree(prompt: list[int], targets: list[list[int]]) -> Tree:
+    tokens, paths = [prompt[-1]], []
+    children: dict[tuple[int, int], int] = {}
+    for target in targets:
+        path = [0]
+        for token in target[:-1]:
+            if (path[-1], token) not in children:
+                children[path[-1], token] = len(tokens)
+                tokens.append(token)
+            path.append(children[path[-1], token])
+        paths.append(path[: len(target)])
+    return Tree(prompt, tokens, paths, targets)
+
+
+def padding_order(tree: Tree) -> tuple[int, int]:
+    """Sorting by this puts trees of similar size, then prompts of similar length, together."""
+    return round(math.log(len(tree.tokens) + 2, 1.25)), len(tree.prompt)
+
+
+def loglikelihoods(
+    edits: Sequence[Edit], model: TracedModel, layer: int, trees: Sequence[Tree]
+) -> list[list[list[float]]]:
+    """Indexed by edit, then question, then choice."""
+    scores: list[list[list[float]]] = [[] for _ in edits]
+    lengths = [(len(tree.prompt), len(tree.tokens)) for tree in trees]
+    for rows in batches(lengths, model.batch_tokens, order=range(len(trees))):
+        batch = [trees[i] for i in rows]
+        room = max(len(tree.tokens) for tree in batch)
+        prompts = read_prompts(model, [tree.prompt for tree in batch], room)
+        inputs = _tree_inputs(model, batch)
+        (a,) = read_layers(model, {**inputs, "cache": as_cache(prompts, room)}, [layer])
+        for edit, found in zip(edits, scores, strict=True):
+            edited = edit(a.flatten(0, 1)).view_as(a)
+            cache = as_cache(prompts, room)
+            # A batch's logits take a gigabyte in fp32, so they are widened a row at a time.
+            logits = logits_from(model, {**inputs, "cache": cache}, layer, edited, fp32=False)
+            found += map(_choice_scores, logits, batch)
+            del logits
+    return scores
+
+
+def _choice_scores(logits: torch.Tensor, tree: Tree) -> list[float]:
+    log_probs = logits[: len(tree.tokens)].float().log_softmax(-1)
+    choices = zip(tree.paths, tree.targets, strict=True)
+    return [log_probs[path, target].sum().item() for path, target in choices]
+
+
+def _tree_inputs(model: TracedModel, batch: list[Tree]) -> dict[str, Any]:
+    past, size = max(len(tree.prompt) for tree in batch) - 1, max(len(t.tokens) for t in batch)
+    ids = torch.full((len(batch), size), model.tokenizer.pad_token_id)
+    positions = torch.zeros_like(ids)
+    visible = torch.zeros(len(batch), size, past + size, dtype=torch.bool)
+    visible[:, :, past:] = torch.eye(size, dtype=torch.bool)  # padding must see something
+    for row, tree in enumerate(batch):
+        ids[row, : len(tree.tokens)] = torch.tensor(tree.tokens)
+        visible[row, :, past - len(tree.prompt) + 1 : past] = True
+        for path in filter(None, tree.paths):
+            nodes = torch.tensor(path)
+            positions[row, nodes] = len(tree.prompt) - 1 + torch.arange(len(path))
+            visible[row, nodes[:, None], past + nodes] = nodes[:, None] >= nodes
+    config = model.hf.config
+    reach = getattr(config, "sliding_window", None) or config.max_position_embeddings
+    if positions.max() >= reach:
+        raise InputError(f"A question is longer than the {reach} tokens this model can attend to.")
+    mask = torch.where(visible, 0.0, torch.finfo(model.hf.dtype).min).to(model.hf.dtype)
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask[:, None]}
+    return {name: tensor.to(model.device) for name, tensor in inputs.items()}

@@ -1,0 +1,1 @@
+"""A user's lists of people, and their text."""

@@ -1,0 +1,1 @@
+"""`Run`, from which a notebook starts, and what it alone needs."""
