@@ -42,7 +42,7 @@ def pursue(
             # Every edit gets the same random numbers.
             generator = torch.Generator().manual_seed(seed * 10**6 + number)
             pick = partial(_draw, generator=generator) if samples else greedy
-            steps = partial(write_tokens, model, asked, saved, edit, layer, pick)
+            steps = partial(write_tokens, model, asked, saved, patience, edit, layer, pick)
             written = _texts(model, steps, wanted, on_track, patience + extra)
             for i, text in zip(owners, written, strict=True):
                 texts[i].append(text)

@@ -110,7 +110,9 @@ def sampled_text(model: TracedModel, count: int, length: int, seed: int) -> list
             openers = rng.choices(_OPENERS.split(), k=min(rows, count - done))
             prompts = model.tokenizer(openers).input_ids
             saved = read_prompts(model, prompts, length)
-            steps = [ids for _, ids in write_tokens(model, prompts, saved, no_edit, 0, draw)]
+            steps = [
+                ids for _, ids in write_tokens(model, prompts, saved, length, no_edit, 0, draw)
+            ]
             new = torch.stack(steps, dim=1).tolist()
             tokens = [prompt + row for prompt, row in zip(prompts, new, strict=True)]
             texts += model.tokenizer.batch_decode(tokens, skip_special_tokens=True)

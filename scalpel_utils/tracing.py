@@ -103,7 +103,7 @@ class TracedModel:
 
 def hidden(output: Any) -> Tensor:
     """A block's [batch, position, d_model] output. Some architectures wrap it in a tuple."""
-    tensor: Tensor = output[0] if isinstance(output, tuple) else output
+    tensor: Tensor = output[0] if isinstance(output, tuple | list) else output
     if tensor.ndim != 3:
         raise InputError(f"A block gave shape {tuple(tensor.shape)}, not [batch, position, width].")
     return tensor
@@ -128,6 +128,7 @@ def write_tokens(
     model: TracedModel,
     prompts: list[list[int]],
     saved: KeysAndValues,
+    room: int,
     edit: Edit,
     layer: int,
     pick: Pick = greedy,
@@ -135,11 +136,11 @@ def write_tokens(
 ) -> Iterator[tuple[list[int], Tensor]]:
     """The loop behind all generation. Each step gives the rows in flight, and their new tokens.
 
-    `saved` comes from `read_prompts`. Once its room is used up, a row stays while `goes_on(row)`.
+    `saved` and `room` are those of `read_prompts`. After `room` steps, a row stays in flight for as
+    long as `goes_on(row)`.
     """
     inputs, rows = model.pad(prompts), list(range(len(prompts)))
-    ids, mask = inputs["input_ids"][:, -1], inputs["attention_mask"]
-    room = saved[0].shape[2] - mask.shape[1] + 1
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
     while True:
         if not room:
             keep = [place for place, row in enumerate(rows) if goes_on(row)]
@@ -147,10 +148,12 @@ def write_tokens(
                 return
             rows, ids, mask, room = [rows[place] for place in keep], ids[keep], mask[keep], 1
             saved = [F.pad(part[keep], (0, 0, 0, room)) for part in saved]
-        step = {"input_ids": ids[:, None], "attention_mask": mask, "cache": as_cache(saved, room)}
-        ids = pick(next_logits(model, step | {"position_ids": mask.sum(1, True) - 1}, edit, layer))
-        mask, room = F.pad(mask, (0, 1), value=1), room - 1
-        yield rows, ids
+        step: dict[str, Any] = {"input_ids": ids, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+        if saved:  # a model that keeps no keys and values reads everything again
+            step = {name: x[:, -1:] for name, x in step.items()} | {"cache": as_cache(saved, room)}
+        new = pick(next_logits(model, step | {"attention_mask": mask}, edit, layer))
+        ids, mask, room = torch.cat([ids, new[:, None]], 1), F.pad(mask, (0, 1), value=1), room - 1
+        yield rows, new
 
 
 def generate_batch(
@@ -166,7 +169,7 @@ def generate_batch(
     config, steps = model.hf.generation_config, []
     ends = torch.tensor([] if config.eos_token_id is None else config.eos_token_id).to(model.device)
     ended = torch.zeros(len(prompts), dtype=torch.bool, device=model.device)
-    for _, ids in write_tokens(model, prompts, saved, edit, layer, pick):
+    for _, ids in write_tokens(model, prompts, saved, new_tokens, edit, layer, pick):
         steps.append(ids.masked_fill(ended, config.pad_token_id))
         ended |= torch.isin(ids, ends)
         if ended.all():

@@ -185,3 +185,10 @@ def test_a_row_that_ends_is_padded_while_the_others_go_on():
     model.hf.generation_config.eos_token_id = whole[1][1]
     cut = [whole[0], whole[1][:2] + [model.tokenizer.pad_token_id] * 3]
     assert generate_batch(model, prompts, no_edit, 9, 5).tolist() == cut
+
+
+def test_a_model_that_keeps_no_keys_and_values_still_generates(model):
+    sizes = {"vocab_size": 1000, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
+    hf = AutoModelForCausalLM.from_config(AutoConfig.for_model("openai-gpt", **sizes))
+    found = generate_batch(TracedModel(hf, model.tokenizer), [[5, 6, 7]], no_edit, 0, 4)
+    assert found.equal(hf.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)[:, 3:])
