@@ -49,10 +49,18 @@ def run_smoke(tree: Path, *options: str, **environment: str) -> None:
         sys.exit(f"smoke failed in {tree.name}:\n{done.stderr[-2000:]}")
 
 
+def notebooks_in(tree: Path) -> list[str]:
+    return sorted(path.stem for path in tree.glob("notebooks/[0-9][0-9]_*.ipynb"))
+
+
+def code_in(tree: Path) -> str:
+    return repr([digests.code_digests(notebook, tree) for notebook in notebooks_in(tree)])
+
+
 def smoke_tables(tree: Path, last: str) -> Tables:
     found: Tables = {}
     seen: dict[Path, int] = {}
-    for notebook in sorted(path.stem for path in tree.glob("notebooks/[0-9][0-9]_*.ipynb")):
+    for notebook in notebooks_in(tree):
         if notebook <= last:
             run_smoke(tree, "--only", notebook[:2], OMP_NUM_THREADS="1")  # trees run side by side
             times = {path: path.stat().st_mtime_ns for path in tree.glob("out/tables/*.csv")}
@@ -85,16 +93,15 @@ def differing(before: dict[str, str], after: dict[str, str]) -> list[str]:
 def main() -> int:
     records = published_records()
     stale = [(path, name) for path in records for name in digests.stale_notebooks(records[path])]
-    last: dict[str | None, str] = {}  # for each commit, the last notebook that is needed
-    for path, name in stale:
-        commit = records[path]["notebooks"][name]["commit"]
-        if not commit or "+" in commit:
-            sys.exit(f"{path.parent.name} {name} did not run from a commit. Run it again.")
-        last |= {each: max(name, last.get(each, "")) for each in (None, commit)}
-    failures = 0
+    commits = [records[path]["notebooks"][name]["commit"] for path, name in stale]
+    if not all(commit and "+" not in commit for commit in commits):
+        sys.exit("Some published results did not come from a commit. Run those again.")
+    failures, last = 0, max((name for _, name in stale), default="")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        trees = {c: tree_at(c, Path(scratch, (c or "now")[:7])) for c in last}
-        tables = {c: pool.submit(smoke_tables, trees[c], last[c]) for c in last}
+        trees = {c: tree_at(c, Path(scratch, (c or "now")[:7])) for c in {None, *commits}}
+        alike = {code_in(tree): tree for tree in trees.values()}  # one run for equal code
+        runs = {code: pool.submit(smoke_tables, tree, last) for code, tree in alike.items()}
+        tables = {commit: runs[code_in(tree)] for commit, tree in trees.items()}
         for path, name in stale:
             entry, label = records[path]["notebooks"][name], f"{path.parent.name} {name}"
             before, now = trees[entry["commit"]], trees[None]
