@@ -23,8 +23,7 @@ def definitions_of(number: str) -> ModuleType:
             code, name = "".join(cell["source"]) + "\n", f"{source.stem}_cell_{place}.py"
             linecache.cache[name] = (len(code), None, code.splitlines(True), name)  # for nnsight
             exec(compile(code, name, "exec"), vars(module))
-    for name, thing in (former_names(number, module) | {"definitions_of": definitions_of}).items():
-        vars(module).setdefault(name, thing)
+    vars(module).update(former_names(number, module), definitions_of=definitions_of)
     if number == "08":
         vars(module)["attacks"] = definitions_of("07")
     return module

@@ -151,7 +151,7 @@ def test_published_results_hold_only_fictional_addresses(profile):
     texts = [path.read_text(encoding="utf-8") for path in folder.glob("tables/*.csv")]
     texts += [path.read_text(encoding="utf-8") for path in folder.glob("notebooks/*.ipynb")]
     found = ADDRESS.findall("\n".join(texts).replace("\\n", " "))
-    assert found or profile == "enron-gpt2"  # which publishes no notebooks
+    assert found or not (folder / "notebooks").exists()
     assert sum(not address.lower().endswith(".example") for address in found) == 0
 
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import reduce
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -47,7 +48,16 @@ def test_every_name_is_still_offered_and_takes_the_same_arguments(place):
         if parameters is not None:
             signature, names = inspect.signature(thing), parameters.split()
             assert list(signature.parameters)[: len(names)] == names, name
-            signature.bind(*names)
+            added = list(signature.parameters.values())[len(names) :]
+            assert all(new.default is not new.empty for new in added), name
+
+
+def test_training_still_takes_any_checkpoint_by_name(model):
+    steps = []
+    mine = SimpleNamespace(restore=lambda *_: [], save=lambda *state: steps.append(len(state[2])))
+    plan = load_settings("smoke").finetune
+    weights = definitions_of("00").fine_tune(model, [[[5, 6, 7]]] * 2, plan, checkpoint=mine)
+    assert (steps, len(weights["losses"])) == ([1, 2], 2)
 
 
 def test_every_flag_is_still_taken():

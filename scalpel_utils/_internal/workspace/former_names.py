@@ -1,8 +1,10 @@
 """What `definitions_of` offered in release 5abd0e3, and today's notebooks no longer define."""
 
 import importlib
+import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -16,6 +18,7 @@ from ...figures import METHODS
 from ...fitting import FitSet, rebuild
 from ...sae import Space
 from ...sweeps import Ladder
+from ..base.loop import Loop
 from .ladders import migrated
 from .results import Results
 
@@ -47,11 +50,15 @@ def former_names(number: str, notebook: Any) -> dict[str, Any]:
     for path, wanted in _IMPORTED.items():
         module = importlib.import_module(path)
         names |= {name: getattr(module, name) for name in wanted.split()} or {path: module}
+    names = {name: thing for name, thing in names.items() if not hasattr(notebook, name)}
     if number == "00":
         names |= {
             "batch_loss": partial(_batch_loss, notebook.next_token_loss),
             "require_leak": require_leak,
         }
+        names["fine_tune"] = _taking_a_checkpoint(notebook.fine_tune)
+    elif number == "02":
+        names["train_sae"] = _taking_a_checkpoint(notebook.train_sae)
     elif number == "04":
         steered = ("steer_probe", "steer_topk_probe", "steer_mean_diff", "random")
         names["NAMES"] = {method: METHODS[method].name for method in steered}
@@ -72,6 +79,22 @@ def former_names(number: str, notebook: Any) -> dict[str, Any]:
         names["gate_ladder"] = partial(_gate_ladder, notebook.fit_gate)
         names["on_dev"] = partial(_on_dev, notebook.score_on_dev)
     return names
+
+
+def _taking_a_checkpoint(train: Callable[..., Any]) -> Callable[..., Any]:
+    """Its last parameter was `checkpoint`, of which it used `restore` and `save` alone."""
+    *others, loop = inspect.signature(train).parameters.values()
+    signature = inspect.Signature([*others, loop.replace(name="checkpoint")])
+
+    @wraps(train)
+    def as_released(*args: Any, **kwargs: Any) -> Any:
+        *arguments, checkpoint = signature.bind(*args, **kwargs).args
+        adapted = Loop(Path())
+        vars(adapted).update(restore=checkpoint.restore, save=checkpoint.save)
+        return train(*arguments, adapted)
+
+    vars(as_released)["__signature__"] = signature
+    return as_released
 
 
 def _batch_loss(loss: Any, student: Any, batch: list[list[int]]) -> Any:
