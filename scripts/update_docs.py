@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 DOCS = ("claims", "results", "speed", "teaching")
 PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
 PROFILES = ("enron", "demo")
-ALL_PROFILES = (*PROFILES, "enron-gpt2")
+ALL_PROFILES = (*PROFILES, "enron-gpt2", "demo-phone")
 COMPARED = ("none", "ablation", "steer_topk_probe", "output_filter", "unlearning", "selective")
 MINUTE_GOALS = {"enron": 60, "demo": 15}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -189,6 +189,16 @@ def published_figures() -> str:
     return str(values.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 
+def provenance() -> str:
+    rows = []
+    for profile in ALL_PROFILES:
+        entries = record(profile)["notebooks"]
+        carried = [name[:2] for name in entries if "same_on_smoke" in entries[name]]
+        ran = [name[:2] for name in entries if name[:2] not in carried]
+        rows.append([profile, ", ".join(ran) or "none", ", ".join(carried) or "none"])
+    return markdown(["profile", "notebooks run on the present code", "carried over"], rows)
+
+
 def minutes() -> str:
     runs = {profile: record(profile)["notebooks"] for profile in ALL_PROFILES}
     costs = {p: {n[:2]: cost["minutes"] for n, cost in run.items()} for p, run in runs.items()}
@@ -265,6 +275,7 @@ def machines(measured: pd.DataFrame) -> str:
 def updated(page: Path) -> str:
     blocks: list[Callable[[], str]] = [headline, other_profiles, targets, verdicts, costs]
     blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, seeds, lesson]
+    blocks += [provenance]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
