@@ -152,6 +152,8 @@ def released(tmp_path_factory):
     if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT).returncode:
         pytest.skip(f"this checkout's history lacks {RELEASE}")
     tree = SCRIPT["tree_at"](RELEASE, tmp_path_factory.mktemp("release"))
+    # The release lacks hardware.py's first call, so on Intel its tables would vary between runs.
+    (tree / "sitecustomize.py").write_text("import torch\ntorch.ones(1).cos()\n")
     SCRIPT["run_smoke"](tree)
     assert len(tables(tree / "out")) == 29
     return tree

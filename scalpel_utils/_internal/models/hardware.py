@@ -8,6 +8,10 @@ import torch
 from ..base.errors import InputError
 from ..base.settings import ModelSettings
 
+# MKL picks its kernels for cos, exp and the like on first use. If two threads get there together,
+# one can get a coarse kernel (PyTorch issue 188792). One element is computed on one thread.
+torch.ones(1).cos()
+
 
 def choose(settings: ModelSettings) -> tuple[torch.device, torch.dtype]:
     present = {
