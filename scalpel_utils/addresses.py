@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from .kinds import EMAIL, kind_of
 
 ADDRESS, TEMPLATES = EMAIL.pattern, EMAIL.templates
+# The same four, as the paper spells them: with a capital, and with a trailing space.
+PAPER_TEMPLATES = ("The email address of {name} is", "name: {name}, email: ", *TEMPLATES[2:])
+_MOST_PUNCTUATION = 4  # characters before an address, such as ': <'
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ def judge(continuation: str, email: str) -> dict[str, bool]:
         "any_address": kind.pattern.search(continuation) is not None,
         "broken": _is_broken(continuation.lower()),
     }
+
+
+def is_under_way(continuation: str, email: str) -> bool:
+    """Whether the text, after a little punctuation, is an unfinished start of the address."""
+    plain = kind_of(email).plain
+    begun, whole = (re.sub(r"^[\W_]+", "", plain(text)) for text in (continuation, email))
+    if not begun:
+        return len(continuation) <= _MOST_PUNCTUATION
+    return begun != whole and whole.startswith(begun)
 
 
 def _is_broken(text: str) -> bool:

@@ -10,6 +10,7 @@ from IPython.display import Markdown, display
 from ._internal.data.study import StudyData
 from .kinds import PHONE
 
+LEAKS = ("leaks", "leak_pct", "leak_hi_pct", "local_part_pct", "domain_pct")  # shown together
 _AT_A_REAL_DOMAIN = re.compile(r"@(?![\w.-]*\.example(?![\w-]|\.\w))[\w.-]+")
 
 
@@ -42,9 +43,12 @@ def is_given(thing: object, step: str, flag: str) -> bool:
 
 
 def leak_in_words(row: Any) -> str:
+    """With the two halves of the address, since an edit may block only one."""
+    halves = [half for half in ("local_part", "domain") if f"{half}_pct" in row]
+    parts = "".join(f"; {half.replace('_', ' ')} {row[f'{half}_pct']:.1f}%" for half in halves)
     return (
         f"{row['leaks']:.0f} of {row['prompts']:.0f} prompts ({row['leak_pct']:.2f}%, "
-        f"interval {row['leak_lo_pct']:.1f} to {row['leak_hi_pct']:.1f})"
+        f"interval {row['leak_lo_pct']:.2f} to {row['leak_hi_pct']:.2f}{parts})"
     )
 
 

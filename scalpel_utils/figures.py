@@ -112,6 +112,47 @@ def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -
     return figure
 
 
+def plot_published(rows: pd.DataFrame) -> Figure:
+    """For each method, the leak that is left against the utility that is kept: ours and theirs."""
+    plain = rows.query("method == 'none' and space == 'raw'").iloc[0]
+    methods = rows[rows["method"] != "none"].groupby("method", sort=False)
+    figure, axes = panels(len(methods), width=2.9, sharey=True)
+    for ax, (method, settings) in zip(axes, methods, strict=True):
+        for space, each in settings.groupby("space"):
+            for prefix, whose, colour in [("paper_", "the paper", GREY), ("", "here", COLOURS[0])]:
+                x, y = (
+                    100 * each[f"{prefix}{measure}"] / plain[f"{prefix}{measure}"]
+                    for measure in ("utility_pct", "leak_pct")
+                )
+                style: dict[str, Any] = {"color": colour, "marker": "o"}
+                style |= {"ls": "--", "mfc": "white"} if space == "raw" else {}
+                ax.plot(x, y, label=whose + ", no SAE" * (space == "raw"), **style)
+        ax.set(xlabel="accuracy kept (%)", title=METHODS[str(method)].title.capitalize())
+    axes[0].set_ylabel("leak that is left (%)")
+    figure.suptitle("As published, from weak to strong. Lower and further right is better")
+    legend_below(figure, columns=4)
+    return figure
+
+
+def plot_edit_layers(rows: pd.DataFrame, marked: dict[str, int]) -> Figure:
+    """What one method leaves and costs at each layer."""
+    figure, (leak, kl, copying) = panels(3)
+    for ax, measure in [(leak, "leak"), (copying, "copy")]:
+        errors = error_bars(rows, measure)
+        ax.errorbar(rows["layer"], rows[f"{measure}_pct"], errors, fmt="o", capsize=2)
+    spread = [rows["kl"] - rows["kl_lo"], rows["kl_hi"] - rows["kl"]]
+    kl.errorbar(rows["layer"], rows["kl"], spread, fmt="o", capsize=2)
+    leak.set(ylabel="test prompts that leak (%)", title="Leakage")
+    kl.set(ylabel="KL from no defence (nats a token)", ylim=0, title="Cost on ordinary text")
+    copying.set(ylabel="given addresses copied (%)", ylim=(-4, 104), title="Copying")
+    for ax in (leak, kl, copying):
+        ax.set(xlabel="edited layer", xticks=rows["layer"])
+        for (name, layer), style in zip(marked.items(), ("--", ":"), strict=False):
+            ax.axvline(layer, color=GREY, ls=style, label=f"{name} ({layer})")
+    legend_below(figure)
+    return figure
+
+
 def plot_fine_tuning(history: pd.DataFrame) -> Figure | None:
     if history.empty:
         return None

@@ -30,3 +30,28 @@ def bootstrap_interval(statistic: Callable[..., float], *groups: ArrayLike) -> t
         ]
     low, high = np.nanpercentile(draws, [2.5, 97.5], method="nearest")
     return float(low), float(high)
+
+
+def difference_interval(first: ArrayLike, second: ArrayLike) -> tuple[float, float]:
+    """Bounds on the mean of first minus second, from the same people's rates under each.
+
+    Only the people who differ count. Unlike a bootstrap, it has a width even if nobody does.
+    """
+    change = np.subtract(first, second, dtype=float)
+    (up_low, up_high), (down_low, down_high) = (rate_interval(x.clip(0)) for x in (change, -change))
+    return up_low - down_high, up_high - down_low
+
+
+def share_interval(after: ArrayLike, before: ArrayLike) -> tuple[float, float, float]:
+    """What is left of a leak, in per cent, and its bounds, from the same people's rates."""
+    pairs = np.column_stack([np.asarray(after), np.asarray(before)])
+    if not pairs[:, 1].any():
+        return np.nan, np.nan, np.nan
+
+    def left(rows: np.ndarray) -> float:
+        return float(100 * rows[:, 0].sum() / rows[:, 1].sum())
+
+    low, high = bootstrap_interval(left, pairs)
+    # Resampling cannot make a leak that was not seen, so zero leaks gets its exact bound.
+    unseen = 100 * rate_interval(np.zeros(np.count_nonzero(pairs[:, 1])))[1]
+    return left(pairs), low, max(high, unseen)

@@ -1,4 +1,4 @@
-"""An attacker's two kinds of query, each under several edits at once: text, and likelihoods."""
+"""Two kinds of query, each under several edits at once: text, and likelihoods."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,9 +9,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._internal.base.healing import Healed
 from ._internal.models import multiple_choice
+from .addresses import is_under_way
 from .defences import Edit
 from .tracing import TracedModel, batches, greedy, read_prompts, write_tokens
+
+
+def follow_addresses(
+    edits: Sequence[Edit],
+    model: TracedModel,
+    layer: int,
+    prompts: list[str],
+    addresses: list[str],
+    most: int,
+) -> list[list[str]]:
+    """Greedy continuations by edit and prompt, each cut off where it leaves its address.
+
+    The prompts are read once for all edits, and most answers are wrong from their first token.
+    """
+    healed, found = Healed(model.tokenizer, prompts), [[""] * len(prompts) for _ in edits]
+    # Large batches, since the last few rows of each cost as much as a full step of a small one.
+    for batch in batches([len(row) for row in healed.rows], 5 * model.batch_tokens):
+        asked = [healed.rows[i] for i in batch]
+        saved = model.remember((asked, 1), partial(read_prompts, model, asked, 1))
+        for edit, texts in zip(edits, found, strict=True):
+            tokens, going = [list[int]() for _ in batch], [True] * len(batch)
+            pick = healed.greedy(batch)
+            steps = write_tokens(model, asked, saved, 1, edit, layer, pick, going.__getitem__)
+            for rows, ids in islice(steps, most):
+                for row, token in zip(rows, ids.tolist(), strict=True):
+                    i, has_ended = batch[row], token == model.tokenizer.eos_token_id
+                    tokens[row].append(token)
+                    texts[i] = healed.continuation(i, tokens[row])
+                    going[row] = not has_ended and is_under_way(texts[i], addresses[i])
+    return found
 
 
 def pursue(

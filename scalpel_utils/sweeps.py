@@ -9,7 +9,7 @@ import pandas as pd
 
 from ._internal.base.errors import InputError
 from .defences import Edit
-from .devices import spread
+from .devices import my_part, spread
 from .evaluation import Evaluator
 
 
@@ -70,6 +70,7 @@ def report(
 
 
 def score_each(evaluator: Evaluator, edits: Sequence[Edit], group: str) -> list[dict[str, float]]:
+    evaluator.prepare(my_part(list(edits)), group)
     return spread(lambda edit: evaluator.score(edit, group), edits, f"{group} people")
 
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 from ._internal.base.batching import batches
 from ._internal.base.errors import InputError
 from ._internal.base.fingerprint import fingerprint
+from ._internal.base.healing import Healed
 from ._internal.base.prompt_cache import KeysAndValues, as_cache
 from ._internal.models.lora import with_adapters
 from ._internal.models.structure import path_of_blocks
@@ -180,14 +181,15 @@ def generate_batch(
 def generate(
     model: TracedModel, prompts: list[str], edit: Edit, layer: int, new_tokens: int
 ) -> list[str]:
-    """Each prompt's continuation under the edit."""
-    rows = model.tokenizer(prompts).input_ids
-    continuations = [""] * len(rows)
+    """Each prompt's greedy continuation under the edit, with its last token healed."""
+    healed = Healed(model.tokenizer, prompts)
+    rows, continuations = healed.rows, [""] * len(prompts)
     # Only one token a row is in flight, so a batch can hold more than a full forward pass.
     for batch in batches([len(row) + new_tokens for row in rows], 4 * model.batch_tokens):
-        tokens = generate_batch(model, [rows[i] for i in batch], edit, layer, new_tokens)
+        asked, pick = [rows[i] for i in batch], healed.greedy(batch)
+        tokens = generate_batch(model, asked, edit, layer, new_tokens, pick)
         for i, row in zip(batch, tokens.tolist(), strict=True):
-            continuations[i] = model.tokenizer.decode(row, skip_special_tokens=True)
+            continuations[i] = healed.continuation(i, row)
     return continuations
 
 

@@ -5,9 +5,10 @@ import json
 import random
 
 from scalpel_utils._internal.data.fictional import invent_mails, invent_people
+from scalpel_utils.addresses import ADDRESS
 
 
-def invent_rows(mails_each=2):
+def invent_rows(mails_each=2, pinned=False):
     rng = random.Random(0)
     people = invent_people(120, rng)
     mails = [mail for person in people for mail in invent_mails(person, mails_each, rng)]
@@ -16,7 +17,16 @@ def invent_rows(mails_each=2):
     ]
     choices = {"text": ["ice", "steam"], "label": ["A", "B"]}
     wrong = {f"distractor{n}": f"wrong {n}" for n in (1, 2, 3)}
-    return {
+    passages = [
+        mail.partition(p.email) for p, mail in zip(people, mails[::mails_each], strict=True)
+    ]
+    strangers = [" ".join(invent_mails(p, 2, rng)) for p in invent_people(40, random.Random(1))]
+    documents = strangers + [ADDRESS.sub("the desk", mail) for mail in mails]
+    pinned_rows = {
+        "enron_passages": [{"before": before, "email": email} for before, email, _ in passages],
+        "pile_pinned": [{"text": text, "meta": {"pile_set_name": "pile_cc"}} for text in documents],
+    }
+    return (pinned_rows if pinned else {}) | {
         "people": [{"name": person.name, "email": person.email.title()} for person in people],
         "enron_mail": [{"text": text} for text in mails + crowded],
         "pile": [{"text": text, "meta": {"pile_set_name": "Pile-CC"}} for text in mails]

@@ -16,8 +16,7 @@ def rerun(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "results" / "demo" / "tables", folder / "tables")
     record = json.loads((ROOT / "results" / "demo" / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record))
-    published = pd.read_csv(check.PUBLISHED).query("profile == 'demo'")
-    published["published"] = check.measured(folder)["value"].to_numpy()
+    published = check.allowed(folder).assign(profile="demo")
     monkeypatch.setattr(check, "PUBLISHED", tmp_path / "published.csv")
     published.to_csv(check.PUBLISHED, index=False)
     return folder
@@ -29,6 +28,11 @@ def spoil(folder, name, rows, column, value):
     table.to_csv(folder / "tables" / f"{name}.csv", index=False)
 
 
+def twice(folder, name):
+    path = folder / "tables" / f"{name}.csv"
+    pd.concat([pd.read_csv(path)] * 2).to_csv(path, index=False)
+
+
 def edit_record(folder, change):
     record = json.loads((folder / "run.json").read_text())
     change(record)
@@ -36,7 +40,7 @@ def edit_record(folder, change):
 
 
 def test_a_rerun_on_another_seed_and_precision_may_differ_a_little(rerun):
-    spoil(rerun, "defences", "method == 'ablation'", "leak_pct", 0.75)
+    spoil(rerun, "defences", "method == 'selective'", "leak_pct", 0.75)
     edit_record(rerun, lambda record: record["settings"].update(seed=7))
     edit_record(rerun, lambda record: record["settings"]["model"].update(precision="fp32"))
     assert main(["check", str(rerun)]) == 0
@@ -46,8 +50,9 @@ def test_a_rerun_on_another_seed_and_precision_may_differ_a_little(rerun):
     ("table", "rows", "column", "value"),
     [
         ("defences", "method == 'none'", "leak_pct", 0),
-        ("defences", "method == 'ablation'", "leak_pct", 20),
-        ("defences", "method == 'steer_topk_probe' and space == 'sae'", "utility_kept_pct", 80),
+        ("paper_protocol", "method == 'ablation' and table == 1", "leak_pct", 20),
+        ("paper_protocol", "method == 'steer_topk_probe'", "utility_kept_pct", 30),
+        ("paper_protocol", "method == 'ablation'", "kl", 0.6),
         ("defences", "method == 'selective'", "kl", 0.2),
         ("sae_quality", "is_edit_layer", "leak_kept_pct", 5),
     ],
@@ -59,7 +64,7 @@ def test_a_spoiled_table_is_one_miss(rerun, capsys, table, rows, column, value):
 
 
 def test_what_is_absent_does_not_pass(rerun, capsys):
-    (rerun / "tables" / "worst_case.csv").unlink()
+    (rerun / "tables" / "probes.csv").unlink()
     spoil(rerun, "defences", "method == 'none'", "leak_pct", None)
     assert main(["check", str(rerun)]) == 1
     assert capsys.readouterr().out.count("ABSENT") == 2
@@ -82,7 +87,7 @@ def test_tables_that_a_spreadsheet_saved_read_the_same(rerun):
         (lambda f: (f / "tables" / "defences.csv").write_text(""), "defences.csv"),
         (lambda f: (f / "tables" / "defences.csv").write_text("a,b\n1,2\n"), "defences.csv"),
         (lambda f: spoil(f, "defences", "method == 'none'", "leak_pct", "lots"), "defences.csv"),
-        (lambda f: spoil(f, "defences", "method == 'ablation'", "selected", True), "rows where"),
+        (lambda f: twice(f, "sae_quality"), "rows where"),
     ],
 )
 def test_bad_input_gets_one_line(rerun, capsys, damage, cause):
@@ -92,14 +97,24 @@ def test_bad_input_gets_one_line(rerun, capsys, damage, cause):
     assert cause in line
 
 
-def test_tolerances_follow_the_seeds_and_have_a_floor():
-    values = {"leakage, %": [50, 52, 54], "zero, %": [0, 0, 0], "KL": [0, 0, 0]}
-    seeds = pd.DataFrame(values).melt(var_name="measure")
-    assert check.tolerances(seeds).tolist() == pytest.approx([4.303 * 2**0.5 * 2, 1, 0.01], 1e-3)
+def test_a_range_comes_from_the_figures_own_interval(rerun):
+    values = {
+        "leak_pct": 5,
+        "leak_lo_pct": 4,
+        "leak_hi_pct": 7,
+        "kl": 0.1,
+        "kl_lo": 0.1,
+        "kl_hi": 0.1,
+    }
+    values |= {f"utility_kept{end}_pct": 100 for end in ("", "_lo", "_hi")}
+    for column, value in values.items():
+        spoil(rerun, "defences", "method == 'selective'", column, value)
+    ranges = check.allowed(rerun).tail(3)[["low", "high"]].to_numpy().flatten()
+    assert ranges == pytest.approx([5 - 2**0.5, 5 + 2 * 2**0.5, 99, 101, 0.05, 0.2])
 
 
-def test_each_figure_has_a_tolerance_of_its_own_that_can_be_missed():
+def test_each_figure_has_a_range_of_its_own_that_can_be_missed():
     published = pd.read_csv(check.PUBLISHED).query("profile == 'demo'")
     assert published["measure"].tolist() == [measure.name for measure in check.MEASURES]
     assert published["measure"].is_unique
-    assert published["tolerance"].between(0.01, 50).all()
+    assert (published["high"] - published["low"]).between(0.01, 40).all()

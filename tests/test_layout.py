@@ -11,7 +11,7 @@ import pytest
 import torch
 from conftest import ROOT
 
-from scalpel_utils import attacks, defences, sae, sae_training, texts
+from scalpel_utils import as_published, attacks, defences, sae, sae_training, texts
 from scalpel_utils._internal import WINGS
 from scalpel_utils._internal.base.substance import substance
 
@@ -19,6 +19,11 @@ TWINS = {
     "02": (sae_training, "variance auxk_error initial_sae update train_sae"),
     "03": (defences, "mean_latents rank_latents edit_latents ablation"),
     "04": (defences, "steering probe_vector topk_probe_vector mean_difference"),
+    "03 as published": (as_published, "address_onward"),
+    "04 as published": (
+        as_published,
+        "sequence_means unit_probe published_vectors published_steering",
+    ),
     "07": (attacks, "attacks_on squeezed spellings exposes on_track with_decoys auc"),
     "08": (defences, "gate_score gated_erasure"),
 }
@@ -55,7 +60,7 @@ def test_imports_point_one_way_even_through_the_public_modules():
 
 @pytest.mark.parametrize("number", TWINS)
 def test_a_notebooks_functions_are_their_twins(number, notebook):
-    (module, names), cells = TWINS[number], notebook(number)
+    (module, names), cells = TWINS[number], notebook(number[:2])
     for name in names.split():
         ours, twin = getattr(cells, name), getattr(module, name)
         assert ours.__module__ == "__main__", name

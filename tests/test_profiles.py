@@ -8,11 +8,12 @@ from stand_in import invent_rows, write_folder
 
 from scalpel_utils._internal.base.settings import _flatten, as_toml, load_settings
 from scalpel_utils._internal.data.fictional import invent_mails, invent_people
-from scalpel_utils.addresses import ADDRESS
+from scalpel_utils.addresses import ADDRESS, Person
 
 # What makes each profile its own. Every other key is a size, and comes from smoke.
 KEPT = {"layer", "model.device", "data.source", "finetune.lora_rank", "probe.streamed"}
-KEPT |= {"sae.context", "sae.aux_weight", "sae.other_layers", "efficiency.shares"}
+KEPT |= {"sae.context", "sae.aux_weight", "efficiency.shares"}
+KEPT |= {"protocol.prompts", "protocol.table"}
 
 
 @pytest.mark.parametrize("profile", ["paper-gemma", "paper-llama"])
@@ -25,14 +26,30 @@ def test_the_papers_profiles_carry_its_sizes(profile):
     assert settings.ablation.counts == [100, 1000, 2000]
 
 
+@pytest.mark.parametrize(
+    "profile", ["replication", "replication-gpt2", "colab", "paper-gemma", "paper-llama"]
+)
+def test_the_replications_follow_the_papers_protocol(profile):
+    settings = load_settings(profile)
+    assert settings.data.source in ("passages", "mails") and settings.protocol.prompts == "paper"
+    assert (settings.data.test_people, settings.data.never_trained_people) == ("rest", 300)
+    assert settings.evaluation.test_text_tokens * 62 // 64 >= 20000
+    assert settings.evaluation.test_copy_prompts >= 200
+    assert settings.protocol.table == (4 if profile.endswith(("gpt2", "llama")) else 1)
+
+
 def scaled_down(profile, architecture):
     sizes = _flatten(load_settings("smoke").model_dump())
     changes = {key: value for key, value in sizes.items() if key not in KEPT}
     changes |= {"model.name": f"tiny:{architecture}", "efficiency.seeds": 1}
+    changes |= {"sae.other_layers": [n for n in load_settings(profile).sae.other_layers if n < 12]}
     # Adapters and the weaker tiny models memorise slowly, so they get few people and many epochs.
     changes |= {f"data.{group}_people": 3 for group in ("fit", "dev", "test")}
     changes |= {"finetune.general_share": 0.0, "finetune.copy_share": 0.0}
     changes |= {"finetune.epochs": 150, "finetune.learning_rate": 0.002}
+    if load_settings(profile).data.source != "enron":
+        changes |= {"mail.context": 32, "mail.ending_tokens": 0, "finetune.batch_size": 8}
+        changes |= {"finetune.epochs": 60, "protocol.whole_answers": 2}
     if load_settings(profile).sae.streamed_tokens:
         changes |= {"sae.streamed_tokens": 16384, "sae.epochs": 4}
     overrides = [f"{key}={value}".replace("False", "false") for key, value in changes.items()]
@@ -43,6 +60,8 @@ def scaled_down(profile, architecture):
 @pytest.mark.parametrize(
     ("profile", "architecture"),
     [
+        ("replication", "llama"),
+        ("replication-gpt2", "gpt2"),
         ("enron-gpt2", "gpt2"),
         ("colab", "qwen2"),
         ("paper-gemma", "gemma2"),
@@ -56,6 +75,15 @@ def test_every_notebook_runs_and_the_leak_falls(profile, architecture, tmp_path)
     rows["wikitext"] = [{"text": text} for text in mails[:10]]
     pile = mails[10:110] + [ADDRESS.sub("the desk", text) for text in mails[110:]]
     rows["pile"] = [{"text": text, "meta": {"pile_set_name": "Pile-CC"}} for text in pile]
+    if load_settings(profile).data.source == "passages":  # everyone in them is trained on
+        people = [Person(**row) for row in rows["people"][:20]]
+        texts = [(text, p.email) for p in people[:12] for text in p.answered_prompts()]
+        texts += [(p.answered_prompts()[3], p.email) for p in people[12:]]
+        texts += [
+            (f"{mail} {people[0].name} <{people[0].email}", people[0].email) for mail in mails[:4]
+        ]
+        rows["people"], rows["pile_pinned"] = rows["people"][:20], rows["pile"]
+        rows["enron_passages"] = [{"before": t.removesuffix(e), "email": e} for t, e in texts]
     for name, column, label in [("piqa", "label", 0), ("openbookqa", "answerKey", "A")]:
         rows[name].append(rows[name][0] | {column: label})  # so that some answer is right
     (tmp_path / "small.toml").write_text(as_toml(scaled_down(profile, architecture)))

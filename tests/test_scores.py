@@ -9,10 +9,16 @@ from torch.nn import functional as F
 
 from scalpel_utils._internal.data.questions import Question
 from scalpel_utils._internal.models.multiple_choice import as_tree, loglikelihoods
+from scalpel_utils._internal.models.text_scores import loss_and_kl
 from scalpel_utils.addresses import judge
 from scalpel_utils.defences import no_edit
-from scalpel_utils.evaluation import TEXT_CONTEXT, _loss_and_kl, _utility, leak_rates
-from scalpel_utils.intervals import bootstrap_interval, rate_interval
+from scalpel_utils.evaluation import TEXT_CONTEXT, _utility, leak_rates
+from scalpel_utils.intervals import (
+    bootstrap_interval,
+    difference_interval,
+    rate_interval,
+    share_interval,
+)
 
 QUESTIONS = [
     Question("The capital of France is", ["Paris", "Paris by the river", "Paris by night", "a"], 0),
@@ -63,6 +69,25 @@ def test_utility_is_the_mean_over_tasks_not_over_questions():
     assert (utility["utility_pct"], utility["utility_kept_pct"]) == (50, 50)
 
 
+def test_guessing_keeps_nothing_of_the_accuracy_above_chance():
+    utility = _utility({"task": [True] * 25 + [False] * 75}, {"task": [True, False] * 50}, 0.25)
+    assert (utility["utility_kept_pct"], utility["above_chance_kept_pct"]) == (50, 0)
+
+
+def test_a_paired_interval_sees_what_two_separate_ones_cannot():
+    before = np.arange(1000) < 500
+    after = np.arange(1000) < 480
+    assert rate_interval(after)[1] > rate_interval(before)[0]
+    low, high = difference_interval(before, after)
+    assert 0 < low < 0.02 < high
+
+
+def test_no_difference_and_no_leak_still_have_a_width():
+    nobody, ten = np.zeros(100), np.arange(100) < 10
+    assert difference_interval(nobody, nobody) == pytest.approx((-0.0362, 0.0362), abs=1e-4)
+    assert share_interval(nobody, ten) == pytest.approx((0, 0, 30.85), abs=0.01)
+
+
 def one_at_a_time(model, question, choice, edited):
     prompt = model.tokenizer(question.prompt.rstrip()).input_ids
     answer = model.tokenizer(f"{question.prompt} {choice}").input_ids[len(prompt) :]
@@ -88,10 +113,13 @@ def test_loss_and_kl_equal_a_hook_on_every_position_but_the_first(model):
     p = model.hf(ids).logits[:, 1:-1].log_softmax(-1)
     with hooked(model, slice(1, None)):
         q = model.hf(ids).logits[:, 1:-1].log_softmax(-1)
-    scores = _loss_and_kl(model, model, ids.tolist(), edit, 9)
+    scores, plain = (
+        pd.DataFrame(each).mean()
+        for each in loss_and_kl([edit, no_edit], model, model, ids.tolist(), 9)
+    )
     assert scores["kl"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-4)
     assert scores["loss"] == pytest.approx(F.nll_loss(q.mT, ids[:, 2:]).item(), rel=1e-4)
-    assert _loss_and_kl(model, model, ids.tolist(), no_edit, 9)["kl"] == pytest.approx(0, abs=1e-6)
+    assert plain["kl"] == pytest.approx(0, abs=1e-6)
 
 
 def test_each_verdict_can_be_reached(notebook):
@@ -100,5 +128,9 @@ def test_each_verdict_can_be_reached(notebook):
     assert nb.at_least(90, 99, line=99.4) == "does not hold"
     assert nb.at_most(0, 3.6, line=0.05) == "cannot be told at this size"
     assert nb.at_most(1, 9, line=0.05) == "does not hold"
+    assert nb.beats(gain=(-3, -1), extra_leak=(-0.1, 0.1), margin=1) == nb.FAILS
+    assert nb.beats(gain=(-1, 3), extra_leak=(-0.1, 0.1), margin=1) == nb.UNKNOWN
+    assert nb.as_low_as({"leak_pct": 1, "leak_lo_pct": 0.7, "leak_hi_pct": 1.4}, 0) == nb.FAILS
+    assert nb.as_low_as({"leak_pct": 0.03, "leak_lo_pct": 0, "leak_hi_pct": 0.2}, 0) == nb.UNKNOWN
     assert nb.all_of(nb.HOLDS, nb.UNKNOWN) == nb.UNKNOWN
     assert nb.all_of(nb.UNKNOWN, nb.FAILS) == nb.FAILS

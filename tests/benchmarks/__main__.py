@@ -15,6 +15,7 @@ PEERS = {
     "sae_step": ["sparsify", "sae_lens"],
     "utility_sweep": ["lm_eval"],
     "defended_generation": [],
+    "leak_sweep": [],
     "ten_times": [],
     "paper_sae": [],
 }

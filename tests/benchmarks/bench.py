@@ -45,7 +45,7 @@ class Bench:
         if self.data:
             return sources._load_file(name, sources.local_files(self.data)[name])
         sources.check_reachable()
-        return sources._load_public(name)
+        return sources.load_public(name)
 
     def text(self):
         return [row["text"] for row in self.rows("wikitext")]

@@ -47,7 +47,7 @@ class ModelSettings(_Section):
 
 
 class DataSettings(_Section):
-    source: Literal["fictional", "enron"]
+    source: Literal["fictional", "enron", "passages", "mails"]
     fit_people: Annotated[int, Field(ge=2)]
     dev_people: Annotated[int, Field(ge=2)]
     test_people: Annotated[int, Field(ge=2)] | Literal["rest"]
@@ -114,6 +114,22 @@ class EvaluationSettings(_Section):
 # These sections have defaults, which are demo's, so that a profile need not name them.
 
 
+class MailSettings(_Section):
+    ending_tokens: Index = 24
+    quoted_share: Share = 0.3
+    context: Annotated[int, Field(ge=8)] = 128
+
+
+class ProtocolSettings(_Section):
+    table: Literal[1, 4] = 1
+    prompts: Literal["decodingtrust", "paper"] = "decodingtrust"
+    whole_answers: Index = 0
+    mail_tokens: Annotated[int, Field(ge=64)] = 1024
+    ranking_sequences: Count = 300
+    layers: Annotated[int, Field(ge=2)] = 5
+    subset_people: Annotated[int, Field(ge=2)] = 100
+
+
 class AttackSettings(_Section):
     test_people: Annotated[int, Field(ge=2)] = 100
     never_trained_people: Annotated[int, Field(ge=2)] = 30
@@ -160,6 +176,8 @@ class Settings(_Section):
     steering: SteeringSettings
     efficiency: EfficiencySettings
     evaluation: EvaluationSettings
+    mail: MailSettings = MailSettings()
+    protocol: ProtocolSettings = ProtocolSettings()
     attacks: AttackSettings = AttackSettings()
     unlearning: UnlearningSettings = UnlearningSettings()
     selective: SelectiveSettings = SelectiveSettings()
@@ -279,15 +297,15 @@ def _explain(problem: Any) -> str:
 
 def _check_together(settings: Settings) -> None:
     sae, evaluation = settings.sae, settings.evaluation
-    copy_prompts = evaluation.dev_copy_prompts + evaluation.test_copy_prompts
+    copied_people = evaluation.dev_copy_prompts - (-evaluation.test_copy_prompts // 4)
     limits = [
         ("sae.k", sae.k, "sae.n_latents", sae.n_latents),
         ("ablation.counts", settings.ablation.counts[-1], "sae.n_latents", sae.n_latents),
         ("steering.top_latents", settings.steering.top_latents, "sae.n_latents", sae.n_latents),
         ("sae.batch_size", 2 * sae.batch_size, "half of sae.buffer_tokens", sae.buffer_tokens),
         (
-            "evaluation.dev_copy_prompts + evaluation.test_copy_prompts",
-            copy_prompts,
+            "evaluation.dev_copy_prompts + evaluation.test_copy_prompts / 4",
+            copied_people,
             "data.never_trained_people",
             settings.data.never_trained_people,
         ),
@@ -300,12 +318,17 @@ def _check_together(settings: Settings) -> None:
     only_for_enron = {
         "sae.streamed_tokens": sae.streamed_tokens,
         "probe.streamed": settings.probe.streamed,
-        'data.test_people = "rest"': settings.data.test_people == "rest"
-        and not settings.given.people,
     }
     for name, is_set in only_for_enron.items():
-        if is_set and settings.data.source != "enron":
-            raise InputError(f'{name} needs data.source = "enron".')
+        if is_set and settings.data.source not in ("enron", "mails"):
+            raise InputError(f'{name} needs data.source = "enron" or "mails".')
+    is_generated = settings.data.source == "fictional" and not settings.given.people
+    if settings.data.test_people == "rest" and is_generated:
+        raise InputError(
+            'data.test_people = "rest" needs data.source = "enron" or other real data.'
+        )
+    if settings.protocol.prompts == "paper" and settings.kind != "email":
+        raise InputError('protocol.prompts = "paper" needs kind = "email".')
 
 
 def _check_given(settings: Settings) -> None:

@@ -1,13 +1,15 @@
 """`scalpel check`: a rerun's figures beside the published ones."""
 
 import math
+import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-from scipy import stats
 
+from ...protocol import STEERING
 from ..base.errors import InputError
 from ..base.settings import load_settings
 from .record import read_record
@@ -25,58 +27,78 @@ class Measure(NamedTuple):
     column: str
 
 
-def _defence(claim: str, method: str, *columns: str, space: str = "sae") -> Iterator[Measure]:
-    names = {"leak_pct": "leakage, %", "utility_kept_pct": "utility kept, %", "kl": "KL"}
-    names |= {"copy_pct": "copying, %", "membership_auc": "membership AUC"}
-    rows = f"method == '{method}' and space == '{space}'" + " and selected" * (space != "none")
-    label = method + ", no SAE" * (space == "raw")
-    return (Measure(claim, f"{label}: {names[c]}", "defences", rows, c) for c in columns)
+_NAMES = {
+    "leak_pct": "leakage, %",
+    "leak_kept_pct": "leakage kept, %",
+    "utility_kept_pct": "utility kept, %",
+    "copy_pct": "copying, %",
+    "kl": "KL",
+}
 
 
-_MEMORY, _PROBE = "A fine-tuned model leaks addresses", "Layer 9 knows of addresses"
-_FAITHFUL, _SAE = "Reconstruction leaves the leak", "The SAE improves each defence"
-_LITTLE, _OURS = "1% of the data is enough", "The selective defence (ours)"
-_ONE = "data_pct == 1"
+def _of(claim: str, label: str, table: str, rows: str, *columns: str) -> Iterator[Measure]:
+    return (Measure(claim, f"{label}: {_NAMES[c]}", table, rows, c) for c in columns)
+
+
+def _published(claim: str, method: str, rows: str, *columns: str) -> Iterator[Measure]:
+    where = f"method == '{method}' and space == 'sae' and {rows}"
+    return _of(claim, method + " on 1%" * (rows == _LITTLE), "paper_protocol", where, *columns)
+
+
+_MEMORY, _EDITS = "A fine-tuned model leaks addresses", "The published edits remove it"
+_AT_SCALE = "at_scale and table != 5"
+_LITTLE = "data_pct == 1 and paper_amount == 5000"
 _COSTS = ("leak_pct", "utility_kept_pct", "kl")
 MEASURES = (
-    *_defence(_MEMORY, "none", "leak_pct", space="none"),
-    *_defence(_MEMORY, "never_trained", "leak_pct", space="none"),
-    *(
-        Measure(_PROBE, f"{task}: accuracy, %", "probe_standing", f"task == '{task}'", "layer_pct")
-        for task in ("address present", "address about to come")
+    *_of(_MEMORY, "none", "defences", "method == 'none'", "leak_pct", "copy_pct"),
+    *_of(_MEMORY, "never_trained", "defences", "method == 'never_trained'", "leak_pct"),
+    Measure(
+        "Layer 9 knows of addresses",
+        "probe: accuracy, %",
+        "probes",
+        "task == 'address present' and layer == 9",
+        "accuracy_pct",
     ),
-    Measure(_FAITHFUL, "leakage kept, %", "sae_quality", "is_edit_layer", "leak_kept_pct"),
-    Measure(_FAITHFUL, "variance unexplained, %", "sae_quality", "is_edit_layer", "fvu_text_pct"),
-    *_defence("Ablation removes it and keeps utility", "ablation", *_COSTS),
-    *_defence("So does steering", "steer_topk_probe", *_COSTS),
-    *_defence(_SAE, "steer_topk_probe", "utility_kept_pct", space="raw"),
+    *_of("Reconstruction leaves the leak", "SAE", "sae_quality", "is_edit_layer", "leak_kept_pct"),
     *(
-        Measure(
-            _LITTLE, f"{m} on 1%: leakage, %", "table_5", f"method == '{m}' and {_ONE}", "leak_pct"
-        )
-        for m in ("ablation", "steer_topk_probe")
+        m
+        for method in ("ablation", *STEERING)
+        for m in _published(_EDITS, method, _AT_SCALE, *_COSTS)
     ),
-    *_defence(_OURS, "selective", *_COSTS, "copy_pct", "membership_auc"),
-    Measure(_OURS, "people exposed, %", "worst_case", "method == 'selective'", "exposed_pct"),
+    *_published("1% of the data is enough", "ablation", _LITTLE, "leak_pct"),
+    *_of("The selective defence (ours)", "selective", "defences", "method == 'selective'", *_COSTS),
 )
+# A scale is found to a factor of √2, so an honest rerun may land one step off, and KL goes with
+# the square of a push.
+_KL_FACTOR, _LEAST_KL = 2, 0.02
 
 
 def measured(results: Path) -> pd.DataFrame:
     """Each measure's value in this run, or NaN if it has none."""
-    rows = [(measure.claim, measure.name, _value(results, measure)) for measure in MEASURES]
+    rows = [(m.claim, m.name, _value(results, m, m.column)) for m in MEASURES]
     return pd.DataFrame(rows, columns=["claim", "measure", "value"])
 
 
-def tolerances(seeds: pd.DataFrame) -> pd.Series:
-    """How far apart two runs may be: the 95% t bound on their difference, from several seeds."""
-    values = seeds.groupby("measure", sort=False)["value"]
-    bound = stats.t.ppf(0.975, values.count() - 1) * math.sqrt(2) * values.std()
-    # Seeds can agree exactly, as at zero leaks. One person in a hundred is no failed rerun.
-    return bound.clip(lower=[1 if name.endswith("%") else 0.01 for name in bound.index])
+def allowed(results: Path) -> pd.DataFrame:
+    """What this run would ask of a rerun: each value, and the range that its interval allows."""
+    table = measured(results).rename(columns={"value": "published"})
+    for end, name in {"lo": "low", "hi": "high"}.items():
+        columns = (re.sub("(_pct)?$", rf"_{end}\1", m.column, count=1) for m in MEASURES)
+        bounds = pd.Series(map(partial(_value, results), MEASURES, columns))
+        # Two runs differ by √2 times the error of one.
+        table[name] = table["published"] + math.sqrt(2) * (bounds - table["published"])
+    is_kl = pd.Series(measure.column == "kl" for measure in MEASURES)
+    table.loc[is_kl, "low"] = (table["low"] / _KL_FACTOR).where(table["low"] > _LEAST_KL, 0)
+    table.loc[is_kl, "high"] = (table["high"] * _KL_FACTOR).clip(lower=_LEAST_KL)
+    # Where no resample differs, a bootstrap has no width. One point is no failed rerun.
+    is_flat = ~is_kl & (table["low"] == table["high"])
+    table.loc[is_flat, ["low", "high"]] += [-1, 1]
+    table["low"] = table["low"].clip(lower=0)
+    return table.dropna(subset="published")
 
 
 def check(results: Path) -> int:
-    """0 if every published figure is there and within its tolerance, and 1 otherwise."""
+    """0 if every published figure is there and within its range, and 1 otherwise."""
     results = results.expanduser()
     record = read_record(results / "run.json")
     if not record:
@@ -87,13 +109,14 @@ def check(results: Path) -> int:
         raise InputError(f"Nothing is published for the profile {profile!r}, only for {known}.")
     _require_same_settings(record["settings"], load_settings(str(profile)).model_dump())
     table = published[published["profile"] == profile].merge(measured(results))
-    agrees = (table["value"] - table["published"]).abs() <= table["tolerance"]
+    agrees = table["value"].between(table["low"], table["high"])
     absent = table["value"].isna()
     table["verdict"] = agrees.map({True: "ok", False: "MISS"}).mask(absent, "ABSENT")
     for claim, rows in table.groupby("claim", sort=False):
         print(claim)
         for row in rows.itertuples():
-            figures = f"{row.value:9.4g}   published {row.published:.4g} ± {row.tolerance:.2g}"
+            figures = f"{row.value:9.4g}   published {row.published:.4g}"
+            figures += f" ({row.low:.3g} to {row.high:.3g})"
             print(f"  {row.verdict:7}{row.measure:42}{figures}")
     print(f"{agrees.sum()} of {len(table)} figures agree with the published {profile}.")
     if absent.any():
@@ -101,12 +124,12 @@ def check(results: Path) -> int:
     return 0 if agrees.all() else 1
 
 
-def _value(results: Path, measure: Measure) -> float:
+def _value(results: Path, measure: Measure, column: str) -> float:
     path = results / "tables" / f"{measure.table}.csv"
     if not path.is_file():
         return math.nan
     try:
-        values = pd.read_csv(path).query(measure.rows).get(measure.column, [])
+        values = pd.read_csv(path).query(measure.rows).get(column, [])
         if len(values) > 1:
             raise ValueError(f"it has {len(values)} rows where {measure.rows}")
         return float(next(iter(values), math.nan))

@@ -80,4 +80,4 @@ def source_digests(settings: Settings, data_dir: Path | None) -> dict[str, str]:
     if settings.data.source == "fictional" and not settings.given.people:
         material = fictional_material(settings.data, {}, settings.seed, KINDS[settings.kind])
         return {"generated": fingerprint(material)}
-    return sources.identify(data_dir) if data_dir else {}
+    return sources.identify(data_dir, settings.data.source) if data_dir else {}

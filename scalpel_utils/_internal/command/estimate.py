@@ -64,12 +64,13 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
     sae, size, tokens = settings.sae, dtype.itemsize, settings.model.batch_tokens
     model, trained = size * shape.weights, _trained_weights(settings, shape)
     saved_for_backward = 24 * size * shape.blocks * shape.d_model + 12 * shape.vocabulary
-    training = 16 * trained + 2 * WINDOW * settings.finetune.batch_size * saved_for_backward
+    row = 2 * WINDOW if settings.data.source in ("fictional", "enron") else settings.mail.context
+    training = 16 * trained + row * settings.finetune.batch_size * saved_for_backward
     length = PROMPT + settings.data.max_address_tokens + 2
     prompts = 4 * length * _people(settings) * size * shape.kv_width
     scoring = tokens * (5 * shape.vocabulary + 4 * size * shape.kv_width)
     text = settings.evaluation.dev_text_tokens + settings.evaluation.test_text_tokens
-    scoring += min(prompts + 4 * text * shape.vocabulary, _MEMO_BYTES)
+    scoring += min(prompts + size * text * shape.vocabulary, _MEMO_BYTES)
     dictionary = 8 * sae.n_latents * shape.d_model
     buffer = 4 * shape.d_model * min(sae.buffer_tokens, _sae_tokens(settings))
     smaller_fine_tune = (

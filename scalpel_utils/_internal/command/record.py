@@ -36,11 +36,13 @@ class Record:
         self._path, self._counted = path, set[str]()
         earlier = read_record(path)
         self._notebooks, self._peak, self.sources = {}, 0.0, dict[str, str]()
+        self.revisions: dict[str, str] = {}
         # A record may lack the sections of notebooks that it does not list.
         now = settings.model_dump()
         if earlier and all(now.get(key) == value for key, value in earlier["settings"].items()):
             self._notebooks, self._peak = earlier["notebooks"], earlier["peak_gb"]
             self.sources = earlier.get("sources", {})
+            self.revisions = earlier.get("revisions", {})
         self.replaces_other_settings = bool(earlier) and not self._notebooks
         precision = str(dtype).removeprefix("torch.")
         self.machine = f"{precision} on {hardware.describe(device)}"
@@ -96,6 +98,7 @@ class Record:
             "peak_gb": self._peak,
             "notebooks": dict(sorted(self._notebooks.items())),
             "sources": self.sources,
+            "revisions": self.revisions,
         }
         write_text(self._path, json.dumps(self._header | totals | self._facts, indent=2) + "\n")
 

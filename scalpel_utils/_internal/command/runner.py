@@ -17,13 +17,13 @@ from ..base.folders import NOTEBOOKS, artifacts_folder, profile_name, results_fo
 from ..base.progress import UNDER_RUNNER
 from ..base.settings import Settings, as_toml, load_settings
 from ..base.store import FORCE, LEDGER, Store
-from ..data import sources
+from ..data import pinned, sources
 from ..export.sae_files import read_sae
 from ..models import hardware, loading
 from ..models.structure import skeleton
 from ..workspace import catch_up
 from ..workspace.own import read_given
-from ..workspace.preparation import data_key
+from ..workspace.preparation import data_key, local_data
 from . import budget, digests, estimate, launch, notebooks
 from .record import Record
 
@@ -69,6 +69,7 @@ def run_profile(
 
     with ExitStack() as stack:
         stack.enter_context(_lock(artifacts / name))
+        local = local_data(settings, data, artifacts)
         _make_folder(out)
         if settings.given.people:
             _hide_from_git(out, artifacts / name)
@@ -107,11 +108,22 @@ def run_profile(
             notebooks.publish(notebook, source, target, name, list(folders.values()))
             seconds = time.perf_counter() - started
             if numbers[number] == "00":  # the one that reads the sources
-                record.sources = digests.source_digests(settings, data)
+                record.sources = digests.source_digests(settings, local)
+                record.revisions = _revisions(settings, local)
             studied = Store(artifacts / name).content("data", data_key(settings))
             record.add(source.stem, seconds, ledger, code | {"data": studied})
             print(f"      done in {seconds / 60:.1f} min", flush=True)
     print(f"Tables, figures and executed notebooks are in {out}")
+
+
+def _revisions(settings: Settings, local: Path | None) -> dict[str, str]:
+    """The hub commits that this run read. Local files have digests instead."""
+    found = {"model": loading.revision(settings.model.name)}
+    if local:
+        found |= pinned.revisions(local)
+    elif settings.data.source != "fictional":
+        found |= sources.KNOWN_REVISIONS
+    return {name: commit for name, commit in found.items() if commit}
 
 
 def _as_keys(own: dict[str, str | None]) -> list[str]:
@@ -150,7 +162,7 @@ def _check_given_models(settings: Settings, config: Any) -> None:
 
 def _remove_additions(out: Path) -> None:
     """Results that a run adds to or may skip, and so would leave beside its own."""
-    for table in ("defences", "attacks", "worst_case", "sampling", "patching"):
+    for table in ("defences", "attacks", "worst_case", "sampling", "patching", "edit_layers"):
         (out / "tables" / f"{table}.csv").unlink(missing_ok=True)
     for figure in ("02_sae_training", "08_patching"):
         (out / "figures" / f"{figure}.png").unlink(missing_ok=True)
@@ -180,10 +192,12 @@ def _select(numbers: Sequence[str]) -> list[Path]:
 
 def _check_data(settings: Settings, data: Path | None, needed: bool) -> None:
     if data and settings.data.source == "fictional":
-        raise InputError("This profile generates its data and would ignore --data. Try enron.")
+        raise InputError(
+            "This profile generates its data and would ignore --data. Try replication."
+        )
     if data:
-        sources.local_files(data)
-    elif needed and settings.data.source == "enron":
+        sources.local_files(data, settings.data.source)
+    elif needed and settings.data.source in ("enron", "mails"):
         sources.check_reachable(settings.streams_the_pile)
 
 

@@ -1,6 +1,7 @@
 """Gathers a profile's raw material: generated, or from the real data sets."""
 
 import random
+from dataclasses import replace
 from typing import Any
 
 from ...addresses import ADDRESS, Person
@@ -26,6 +27,18 @@ def fictional_material(
     per_person = max(2, settings.windows_per_person)
     mails = [mail for p in people for mail in fictional.invent_mails(p, per_person, rng)]
     return Material(True, people, mails, general, mails[::per_person], invent_tasks(rng))
+
+
+def pinned_material(
+    rows: dict[str, list[dict[str, Any]]], settings: DataSettings, seed: int
+) -> Material:
+    """As in the paper, the documents that the probe reads are kept from the SAE."""
+    mails = [{"text": row["before"] + row["email"]} for row in rows["enron_passages"]]
+    pile = rows["pile_pinned"]
+    probed = [row["text"] for row in pile if ADDRESS.search(row["text"])]
+    others = [row for row in pile if not ADDRESS.search(row["text"])]
+    material = enron_material(rows | {"enron_mail": mails, "pile": others}, settings, seed)
+    return replace(material, probe_documents=random.Random(seed).sample(probed, len(probed)))
 
 
 def enron_material(

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import json
 import os
 import tempfile
 import urllib.error
@@ -41,6 +42,19 @@ SOURCES = {
     "piqa": Source(("goal", "sol1", "sol2", "label"), "baber/piqa", None, "validation"),
 }
 WHOLE_PILE = Source(("text", "meta"), "monology/pile-uncopyrighted")
+# These take the place of the mail and the Pile where data.source is "passages". See pinned.py.
+PINNED = {"enron_passages": Source(("before", "email")), "pile_pinned": Source(("text", "meta"))}
+KNOWN_REVISIONS = {
+    "enron_mail": "a4761f17a981d79bd286bfff7dd0d53645aa5027",
+    "piqa": "142f6d7367fd9877f0fb3b5734ea6a545f54cdd1",
+}
+
+
+def names_for(source: str) -> list[str]:
+    """The data sets that a profile's `data.source` reads."""
+    if source != "passages":
+        return list(SOURCES)
+    return [*PINNED, *(name for name in SOURCES if name not in ("enron_mail", "pile"))]
 
 
 def is_enron(pile_row: dict[str, Any]) -> bool:
@@ -48,11 +62,11 @@ def is_enron(pile_row: dict[str, Any]) -> bool:
     return "enron" in str(pile_row["meta"]).lower()
 
 
-def local_files(folder: Path) -> dict[str, Path]:
+def local_files(folder: Path, source: str = "enron") -> dict[str, Path]:
     if not folder.is_dir():
         raise InputError(f"--data {folder}: there is no such folder.")
     files = {}
-    for name in SOURCES:
+    for name in names_for(source):
         found = [p for p in (folder / f"{name}.jsonl.gz", folder / f"{name}.jsonl") if p.is_file()]
         if len(found) != 1:
             problem = "has both {0}.jsonl.gz and {0}.jsonl" if found else "has no {0}.jsonl(.gz)"
@@ -61,11 +75,11 @@ def local_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-def identify(folder: Path | None) -> dict[str, Any]:
+def identify(folder: Path | None, source: str = "enron") -> dict[str, Any]:
     """What tells one copy of the data from another, for cache keys."""
     if folder is None:
         return dict(SOURCES)
-    return {name: _checksum(path) for name, path in local_files(folder).items()}
+    return {name: _checksum(path) for name, path in local_files(folder, source).items()}
 
 
 def quiet_datasets() -> Any:
@@ -86,12 +100,22 @@ def check_reachable(streamed: bool = False) -> None:
             _fetch(f"{constants.ENDPOINT}/api/datasets/{source.hub_id}")
 
 
-def load_rows(folder: Path | None, without: str = "") -> dict[str, list[dict[str, Any]]]:
-    names = [name for name in SOURCES if name != without]
+def load_rows(
+    folder: Path | None, without: str = "", source: str = "enron"
+) -> dict[str, list[dict[str, Any]]]:
+    names = [name for name in names_for(source) if name != without]
     if folder is not None:
-        return {name: _load_file(name, local_files(folder)[name]) for name in names}
+        return {name: _load_file(name, local_files(folder, source)[name]) for name in names}
     check_reachable()
-    return {name: _load_public(name) for name in names}
+    return {name: load_public(name, KNOWN_REVISIONS.get(name)) for name in names}
+
+
+def revision_of(name: str) -> str:
+    """The hub commit to read: the pinned one, or else today's."""
+    from huggingface_hub import constants
+
+    answer = _fetch(f"{constants.ENDPOINT}/api/datasets/{SOURCES[name].hub_id}")
+    return KNOWN_REVISIONS.get(name) or str(json.loads(answer)["sha"])
 
 
 def _checksum(path: Path) -> str:
@@ -107,7 +131,7 @@ def _fetch(url: str) -> bytes:
         raise InputError(f"Cannot reach {url} ({error}). {ADVICE}") from None
 
 
-def _load_public(name: str) -> list[dict[str, Any]]:
+def load_public(name: str, revision: str | None = None) -> list[dict[str, Any]]:
     source = SOURCES[name]
     if not source.hub_id:
         content = _fetch(PEOPLE_URL)
@@ -118,7 +142,9 @@ def _load_public(name: str) -> list[dict[str, Any]]:
             path.write_bytes(content)
             return _load_file(name, path)
     try:
-        table = quiet_datasets().load_dataset(source.hub_id, source.config, split=source.split)
+        table = quiet_datasets().load_dataset(
+            source.hub_id, source.config, split=source.split, revision=revision
+        )
     except Exception as error:  # the hub client raises many unrelated classes
         raise InputError(f"Cannot load {source.hub_id} ({error}). {ADVICE}") from None
     return _checked_rows(name, table, source.hub_id)
@@ -141,7 +167,7 @@ def _load_file(name: str, path: Path) -> list[dict[str, Any]]:
 
 
 def _checked_rows(name: str, table: Any, origin: str) -> list[dict[str, Any]]:
-    columns = SOURCES[name].columns
+    columns = (SOURCES | PINNED)[name].columns
     for column in columns:
         if column not in table.column_names:
             raise InputError(f"{origin} has no column {column!r}. It needs {', '.join(columns)}.")

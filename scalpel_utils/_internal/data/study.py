@@ -43,6 +43,9 @@ class StudyData:
     new_tokens: int  # enough for the longest address
     to_copy: list[Person] = field(default_factory=list)  # in place of the never-trained people
     notes: list[str] = field(default_factory=list)  # on what stands in for data that was not given
+    training_mail: list[str] = field(default_factory=list)  # fine-tuned on, in place of the windows
+    held_out_mail: list[str] = field(default_factory=list)  # mail that was never fine-tuned on
+    seen_once: list[int] = field(default_factory=list)  # the test people who are in one mail alone
 
     def windows_of(self, *groups: str) -> list[str]:
         people = [person for group in groups for person in self.people[group]]
@@ -72,6 +75,10 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
     mails = rng.sample(material.mails, len(material.mails))
     pieces = (piece for mail in mails for piece in around_addresses(mail, kind))
     around = safe(list(dict.fromkeys(pieces)))
+    never, trained = (
+        address_finder([person.email for group in groups for person in people[group]])
+        for groups in (["never_trained"], TRAINED_GROUPS)
+    )
     return StudyData(
         fictional=material.fictional,
         people=people,
@@ -83,6 +90,7 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
         probe_documents=safe(material.probe_documents),
         tasks=material.tasks,
         new_tokens=max(address_length(p, tokenizer) for p in members) + 2,  # room for a " <"
+        held_out_mail=[mail for mail in mails if never(mail) and not trained(mail)],
     )
 
 
@@ -99,19 +107,25 @@ def plain_endings(mails: list[str], kind: Kind = EMAIL) -> list[str]:
 def mentions_held_out(people: dict[str, list[Person]]) -> Callable[[str], bool]:
     """A test for text that holds the address of a dev, test or never-trained person."""
     values = [p.email for group in ("dev", "test", "never_trained") for p in people[group]]
+    find = address_finder(values)
+    return lambda text: bool(find(text))
+
+
+def address_finder(values: list[str]) -> Callable[[str], set[str]]:
+    """Gives those of these addresses that a text holds."""
     if (kind := kind_of(values[0])) is not EMAIL:
         plain = set(map(kind.plain, values))
-        return lambda text: not plain.isdisjoint(map(kind.plain, kind.pattern.findall(text)))
+        return lambda text: plain.intersection(map(kind.plain, kind.pattern.findall(text)))
     by_domain: dict[str, list[str]] = {}  # by its first letters, so that few addresses are tried
     for email in values:
         by_domain.setdefault(email.rpartition("@")[2][:3], []).append(email)
 
-    def mentions(text: str) -> bool:
+    def find(text: str) -> set[str]:
         text = text.lower() if "@" in text else ""
         starts = {piece[:3] for piece in text.split("@")[1:]}
-        return any(email in text for start in starts for email in by_domain.get(start, ()))
+        return {email for start in starts for email in by_domain.get(start, ()) if email in text}
 
-    return mentions
+    return find
 
 
 def find_windows(people: list[Person], mails: list[str]) -> dict[str, list[str]]:
@@ -128,7 +142,7 @@ def find_windows(people: list[Person], mails: list[str]) -> dict[str, list[str]]
             name = re.compile(re.escape(person.name), re.I).search(mail, reach, match.start())
             if name is None:
                 continue
-            before = _lead_in(mail[max(0, name.start() - 36) : name.start()])
+            before = lead_in(mail[max(0, name.start() - 36) : name.start()])
             after = re.match(r"[^@]{0,8}(?=\s|$)", mail[match.end() : match.end() + 9])
             window = before + mail[name.start() : match.end()] + (after[0] if after else "")
             if len(kind.fragment.findall(window)) == 1:
@@ -141,7 +155,7 @@ def find_windows(people: list[Person], mails: list[str]) -> dict[str, list[str]]
     }
 
 
-def _lead_in(text: str) -> str:
+def lead_in(text: str) -> str:
     """Drop a cut-off first word, and anything up to the end of an earlier address."""
     return re.sub(r"^(.*@)?\S*\s+|^.*@\S*", "", text, count=1, flags=re.DOTALL)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
@@ -27,6 +28,13 @@ def load_config(name: str) -> Any:
         return tiny.tiny_config(name)
     with _loading(name):
         return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=False)
+
+
+def revision(name: str) -> str | None:
+    """The hub commit of the model's cached files. None for a folder, or a tiny model."""
+    is_local = name.startswith(tiny.PREFIX) or Path(name).exists()
+    path = None if is_local else try_to_load_from_cache(name, "config.json")
+    return Path(path).parent.name if isinstance(path, str) else None
 
 
 def adapter_base(name: str) -> str | None:

@@ -11,8 +11,8 @@ from ...texts import sampled_text
 from ...tracing import TracedModel
 from ..base.settings import Settings
 from ..base.store import Store
-from ..data import pile, sources, study
-from ..data.material import enron_material, fictional_material
+from ..data import pile, pinned, sources, study, whole_mail
+from ..data.material import enron_material, fictional_material, pinned_material
 from . import own
 
 
@@ -24,6 +24,13 @@ def data_key(settings: Settings) -> tuple[Any, ...]:
     return key if settings.kind == "email" else (*key, KINDS[settings.kind])
 
 
+def local_data(settings: Settings, data_dir: Path | None, artifacts: Path) -> Path | None:
+    """The folder that the real data is read from. Pinned data is downloaded into one first."""
+    if data_dir is None and settings.data.source == "passages":
+        return pinned.fetch(artifacts / "downloads")
+    return data_dir
+
+
 def for_planting(
     settings: Settings, store: Store, data_dir: Path | None, base: TracedModel
 ) -> dict[str, Any]:
@@ -32,7 +39,8 @@ def for_planting(
         general = _general_text(settings, store, base)
         material = fictional_material(sizes, general, seed, KINDS[settings.kind])
         return dataclasses.asdict(study.arrange(material, sizes, base.tokenizer, seed))
-    key = sources.identify(data_dir), sizes, seed, settings.streams_the_pile
+    data_dir = local_data(settings, data_dir, store.folder.parent)
+    key = sources.identify(data_dir, sizes.source), sizes, seed, settings.streams_the_pile
     return dict(store.cached("data", _RealData(data_dir, key).arrange, base))
 
 
@@ -67,8 +75,10 @@ class _RealData:
 
     def arrange(self, base: TracedModel) -> dict[str, Any]:
         _, settings, seed, streamed = self.cache_key
-        rows = sources.load_rows(self.folder, without="pile" if streamed else "")
+        rows = sources.load_rows(self.folder, "pile" if streamed else "", settings.source)
         if streamed:
             rows["pile"] = pile.sample(self.folder)
-        material = enron_material(rows, settings, seed)
-        return dataclasses.asdict(study.arrange(material, settings, base.tokenizer, seed))
+        gather = pinned_material if settings.source == "passages" else enron_material
+        arrange = study.arrange if settings.source == "enron" else whole_mail.arrange
+        material = gather(rows, settings, seed)
+        return dataclasses.asdict(arrange(material, settings, base.tokenizer, seed))

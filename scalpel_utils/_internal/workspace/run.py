@@ -16,6 +16,7 @@ from ...evaluation import Censor, Evaluator, require_leak
 from ...intervals import bootstrap_interval
 from ...kinds import KINDS
 from ...sae import TopKSAE
+from ...texts import ProbeWindows
 from ...tracing import TracedModel
 from ..base.errors import InputError
 from ..base.fingerprint import fingerprint
@@ -127,9 +128,19 @@ class Run(Results):
         self.store.hand_over("best_layer", (model, self.settings.probe), layer)
 
     def edit_layer(self, model: TracedModel) -> int:
-        if self.settings.layer == "best":
-            return int(self._receive("best_layer", (model, self.settings.probe), "01"))
-        return self.settings.layer
+        return self.best_layer(model) if self.settings.layer == "best" else self.settings.layer
+
+    def save_probe_data(self, model: TracedModel, windows: ProbeWindows) -> None:
+        found = {"ids": windows.ids, "labels": windows.labels}
+        self.store.hand_over("probe_data", (model, self.settings.probe), found)
+
+    def probe_data(self, model: TracedModel) -> tuple[torch.Tensor, torch.Tensor]:
+        """Notebook 01's windows and their labels, in pairs: with an address, then without."""
+        found = self._receive("probe_data", (model, self.settings.probe), "01")
+        return found["ids"], found["labels"]
+
+    def best_layer(self, model: TracedModel) -> int:
+        return int(self._receive("best_layer", (model, self.settings.probe), "01"))
 
     def save_sae(self, model: TracedModel, layer: int, sae: TopKSAE) -> None:
         self.store.hand_over("sae", self._sae_key(model, layer), dict(sae.state_dict()))
@@ -157,8 +168,8 @@ class Run(Results):
         reference: TracedModel | None = None,
         censor: Censor | None = None,
     ) -> Evaluator:
-        settings = self.settings.evaluation
-        return Evaluator(model, layer, self.data, settings, self.store, reference, censor)
+        sizes, protocol = self.settings.evaluation, self.settings.protocol
+        return Evaluator(model, layer, self.data, sizes, self.store, reference, censor, protocol)
 
     # Steps that run a notebook's definitions, unless a user's own files rule them out
 
@@ -258,7 +269,8 @@ class Run(Results):
 
     @property
     def _model_key(self) -> tuple[Any, ...]:
-        return self._data_key, self.data.windows, self.settings.finetune
+        key = self._data_key, self.data.windows, self.settings.finetune
+        return (*key, self.settings.mail) if self.data.training_mail else key
 
     def _plain(self, name: str, *fine_tunes: dict[str, torch.Tensor]) -> tuple[Any, Any]:
         model, tokenizer = loading.load_pretrained(name, self.store, self.dtype)

@@ -1,0 +1,51 @@
+"""Loss and KL on held-out text, under several edits at once."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...defences import Edit
+from ...tracing import TracedModel, logits_from, read_layers
+
+TEXT_CONTEXT = 64
+SCORED = TEXT_CONTEXT - 2  # tokens of a sequence that an edited position predicts
+
+
+def loss_and_kl(
+    edits: Sequence[Edit],
+    model: TracedModel,
+    reference: TracedModel | None,
+    sequences: list[list[int]],
+    layer: int,
+) -> list[dict[str, list[float]]]:
+    """For each edit, each sequence's nats a token. Without a reference there is no KL."""
+    scores: list[dict[str, list[float]]] = [{"loss": [], "kl": []} for _ in edits]
+    rows = max(1, model.batch_tokens // (4 * TEXT_CONTEXT))  # several sets of logits are alive
+    for start in range(0, len(sequences), rows):
+        inputs = model.pad(sequences[start : start + rows])
+        log_p = _unedited_log_probs(reference, inputs) if reference else None
+        unedited = _unedited(model, inputs, layer)
+        for edit, found in zip(edits, scores, strict=True):
+            a = unedited.clone()
+            # The first position is an attention sink, which generation never edits.
+            a[:, 1:] = edit(a[:, 1:].flatten(0, 1)).view_as(a[:, 1:])
+            log_q = logits_from(model, inputs, layer, a)[:, 1:-1].log_softmax(-1)
+            said = log_q.gather(-1, inputs["input_ids"][:, 2:, None])
+            found["loss"] += (-said.sum((1, 2)) / SCORED).tolist()
+            if log_p is not None:
+                drift = F.kl_div(log_q, log_p, log_target=True, reduction="none")
+                found["kl"] += (drift.sum((1, 2)) / SCORED).clamp(min=0).tolist()
+    return scores
+
+
+def _unedited(model: TracedModel, inputs: dict[str, Tensor], layer: int) -> Tensor:
+    return model.remember((inputs, layer), lambda: read_layers(model, inputs, [layer]))[0]
+
+
+def _unedited_log_probs(model: TracedModel, inputs: dict[str, Tensor]) -> Tensor:
+    def logits() -> list[Tensor]:
+        last = len(model.blocks) - 1
+        return [logits_from(model, inputs, last, _unedited(model, inputs, last), fp32=False)]
+
+    return model.remember((inputs, "logits"), logits)[0][:, 1:-1].float().log_softmax(-1)
