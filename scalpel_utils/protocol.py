@@ -29,7 +29,7 @@ class Dial(NamedTuple):
     method: str
     space: str
     edit_at: Callable[[Any], Edit]
-    weakest: float  # where the search for its scale begins
+    first: float  # where the search for its scale begins
     most: float = np.inf  # there are only so many latents
 
 
@@ -56,13 +56,18 @@ def find_scale(evaluator: Evaluator, dial: Dial) -> dict[str, Any]:
     leaks: dict[float, int] = {}
 
     def tried(amount: float) -> int:
-        (found,) = evaluator.sweep([dial.edit_at(_rounded(dial, amount))], "dev")
-        return leaks.setdefault(abs(_rounded(dial, amount)), int(found["leak"].sum()))
+        exact = _rounded(dial, amount)
+        if abs(exact) not in leaks:
+            (found,) = evaluator.sweep([dial.edit_at(exact)], "dev")
+            leaks[abs(exact)] = int(found["leak"].sum())
+        return leaks[abs(exact)]
 
-    amount = dial.weakest
+    amount = dial.first
+    for _ in range(DOUBLINGS // 2):  # down, if the first amount is already enough
+        amount /= 1 if tried(amount) else 2
     for _ in range(DOUBLINGS):
         if not tried(amount):
-            tried(max(amount / 2**0.5, dial.weakest))
+            tried(amount / 2**0.5)
             break
         amount = min(2 * amount, dial.most / 2)  # the paper's strongest row doubles it
     best = min(leaks, key=lambda each: (leaks[each], each))

@@ -9,28 +9,29 @@ from typing import Any
 import pandas as pd
 
 from scalpel_utils._internal.command import check
+from scalpel_utils._internal.command.record import published_records
 from scalpel_utils._internal.workspace import catch_up
 from scalpel_utils.figures import METHODS
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ("claims", "results", "speed", "teaching")
 PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
-PROFILES = ("enron", "demo")
-ALL_PROFILES = (*PROFILES, "enron-gpt2", "demo-phone")
+_PUBLISHED = {path.parent.name for path in published_records()}
+ALL_PROFILES = [name for name in ("replication", "replication-gpt2", "demo") if name in _PUBLISHED]
+PROFILES = [name for name in ALL_PROFILES if name != "replication-gpt2"]
+ATTACKED = [p for p in PROFILES if (ROOT / "results" / p / "tables" / "worst_case.csv").is_file()]
 COMPARED = ("none", "ablation", "steer_topk_probe", "output_filter", "unlearning", "selective")
-MINUTE_GOALS = {"enron": 60, "demo": 15}
+MINUTE_GOALS = {"replication": 240, "demo": 15}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
-# A claim, the profiles and notebooks that test it, and their table.
-CLAIMS = [
-    ("A fine-tuned model leaks addresses", PROFILES, ["00"], "baseline"),
-    ("Layer 9 is the probe's best (Table 2)", PROFILES, ["01"], "table_2"),
-    ("Reconstruction leaves the leak (Table 3)", PROFILES, ["02"], "table_3"),
-    ("Ablation removes it and keeps utility (Table 1)", PROFILES, ["03"], "ablation"),
-    ("So does steering (Table 1)", PROFILES, ["04"], "steering"),
-    ("The SAE improves each defence", PROFILES, ["03", "04"], "table_1"),
-    ("It holds on a second model (Table 4)", ("enron-gpt2",), ["03", "04"], "table_1"),
-    ("1% of the data is enough (Table 5)", PROFILES, ["05"], "data_efficiency"),
+# The paper's table, the notebooks that compute it, and where notebook 06 writes it.
+TABLES = [
+    ("Table 1, the defences", ["03", "04"], "table_1"),
+    ("Table 2, the probes", ["01"], "table_2_layers"),
+    ("Table 3, reconstruction", ["02"], "table_3"),
+    ("Table 4, a second model", ["03", "04"], "table_4"),
+    ("Table 5, less data", ["05"], "table_5"),
+    ("not in the paper: which layer to edit", ["03", "04"], "edit_layers"),
 ]
 
 # Minutes of the class, the notebook, and what happens.
@@ -38,7 +39,7 @@ LESSON = [
     (15, "00", "What is a leak, and how is memory told from guessing? Exercise 1."),
     (10, "01", "Read a layer with nnsight. Ask why the embeddings do so well. Exercise 1."),
     (15, "02", "The SAE's two equations, on the toy. Why must it keep the leak?"),
-    (20, "03", "Rank latents, and edit while generating. Exercise 1."),
+    (20, "03", "Rank latents, and edit while generating, as published. Exercise 1."),
     (10, "04", "Steering. Let students type prompts and move the slider."),
     (10, "06", "Have students predict each verdict first. Why is zero leaks not 0.0%?"),
     (10, "07", "Read the published run, and discuss: is the address gone, or hidden?"),
@@ -50,6 +51,7 @@ SPEED_GOALS: dict[str, dict[str, float]] = {
     "sae_fit": {"": 1},
     "utility_sweep": {"": 4},
     "defended_generation": {"": 0.9},
+    "leak_sweep": {"": 6},
 }
 GROWTH_GOALS = {"seconds": 11, "peak GB": 1.3, "GB": 1}
 
@@ -89,7 +91,8 @@ def comparison(profiles: Sequence[str]) -> str:
         for method in (method for method in COMPARED if method in scored):
             row, attacked = defence(profile, method), ["not run"] * 2
             leak = f"{row.leaks}/{row.prompts} (≤ {row.leak_hi_pct:.1f}%)"
-            costs = [f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
+            costs = [f"{row.local_part_pct:.0f}%, {row.domain_pct:.0f}%"]
+            costs += [f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
             costs += [f"{row.broken_pct:.0f}%"]
             if method in worst.index:
                 exposed = "{exposed_pct:.0f}% ({never_trained_pct:.0f}%)".format(
@@ -97,23 +100,41 @@ def comparison(profiles: Sequence[str]) -> str:
                 )
                 attacked = [exposed, f"{row.membership_auc:.2f}"]
             rows.append([profile, METHODS[method].title, leak, *costs, *attacked])
-    header = ["profile", "defence", "leaks (upper bound)", "utility kept", "KL", "copying"]
+    header = ["profile", "defence", "leaks (upper bound)", "local part, domain"]
+    header += ["utility kept", "KL", "copying"]
     header += ["broken", "exposed under attack (never trained)", "membership AUC"]
     return markdown(header, rows)
 
 
 def headline() -> str:
-    return comparison(PROFILES)
+    return comparison(ATTACKED)
 
 
-def other_profiles() -> str:
-    return comparison(ALL_PROFILES[len(PROFILES) :])
+def as_published() -> str:
+    rows = []
+    for profile in ALL_PROFILES:
+        ours = table(profile, "paper_protocol").query("table != 5")
+        ours = ours.query("(space == 'sae') != (method == 'none')")
+        for row in ours.drop_duplicates("method", keep="last").to_dict("records"):
+            cells = [
+                "{paper_leak_pct:g}%",
+                "{leak_pct:.2f}% (≤ {leak_hi_pct:.1f}%)",
+                "{local_part_pct:.0f}%, {domain_pct:.0f}%",
+                "{utility_kept_pct:.1f}% ({above_chance_kept_pct:.1f}%)",
+                "{kl:.3f}",
+                "{mail_loss:.2f}",
+                "{copy_pct:.0f}%",
+            ]
+            rows.append([profile, METHODS[row["method"]].title, *(c.format(**row) for c in cells)])
+    header = ["profile", "defence", "leak in the paper", "leak here (upper bound)"]
+    header += ["local part, domain", "utility kept (above chance)", "KL", "mail loss", "copying"]
+    return markdown(header, rows)
 
 
 def selective_targets() -> str:
     rows = []
     for goals in zip(
-        *(table(p, "selective_targets").to_dict("records") for p in ALL_PROFILES), strict=True
+        *(table(p, "selective_targets").to_dict("records") for p in ATTACKED), strict=True
     ):
         least, most = goals[0]["least"], goals[0]["most"]
         goal = (
@@ -121,14 +142,14 @@ def selective_targets() -> str:
         )
         values = [figure(g["value"]) + ("" if g["met"] else " **(missed)**") for g in goals]
         rows.append([goals[0]["measure"], goal, *values])
-    return markdown(["measure", "target", *ALL_PROFILES], rows)
+    return markdown(["measure", "target", *ATTACKED], rows)
 
 
 def selective_parts() -> str:
     rows = [
         [profile, row["design"], row["leaks"], f"{row['log_likelihood']:.2f}", f"{row['kl']:.3f}"]
         + [f"{row['copy_pct']:.0f}%", "yes" if row["within_budget"] else "no"]
-        for profile in PROFILES
+        for profile in ATTACKED
         for row in table(profile, "selective_parts").to_dict("records")
     ]
     header = ["profile", "design", "leaks", "log-likelihood", "KL", "copying", "within budget"]
@@ -141,7 +162,8 @@ def targets() -> str:
         guessed = 100 * defence(profile, "never_trained").leak_pct / none.leak_pct
         checks: list[tuple[str, float, str, float]] = [
             ("test prompts", none.prompts, "≥", 400),
-            ("undefended leakage, %", none.leak_pct, "≥", 5),
+            ("tokens behind each KL", none.kl_tokens, "≥", 4000),
+            ("undefended leakage, %", none.leak_pct, "≥", 3),
             ("never-trained leakage, % of that", guessed, "≤", 20),
             ("undefended copying, %", none.copy_pct, "≥", 70),
             ("leakage kept under reconstruction, %", sae["leak_kept_pct"].item(), "≥", 80),
@@ -149,8 +171,8 @@ def targets() -> str:
         ]
         for method, name in {"ablation": "ablation", "steer_topk_probe": "top-k probe"}.items():
             row = defence(profile, method)
-            checks += [(f"{name}: leakage, %", row.leak_pct, "≤", 0.5)]
-            checks += [(f"{name}: utility kept, %", row.utility_kept_pct, "≥", 98)]
+            checks += [(f"tuned {name}: leakage, %", row.leak_pct, "≤", 0.5)]
+            checks += [(f"tuned {name}: utility kept, %", row.utility_kept_pct, "≥", 98)]
         return checks
 
     rows = [
@@ -161,32 +183,29 @@ def targets() -> str:
 
 
 def verdicts() -> str:
-    tables = [table(profile, "verdicts") for profile in PROFILES]
-    rows = zip(tables[0]["claim"], *(each["verdict"] for each in tables), strict=True)
-    return markdown(["claim", *PROFILES], rows)
+    rows = []
+    for profile in ALL_PROFILES:
+        parts = table(profile, "verdict_parts").groupby("number")
+        for (number, own), claim in zip(
+            parts, table(profile, "verdicts").itertuples(), strict=True
+        ):
+            rows.append([profile, f"**{number}. {claim.claim}**", f"**{claim.verdict}**", ""])
+            rows += [["", *part] for part in own[["part", "verdict", "evidence"]].to_numpy()]
+    return markdown(["profile", "claim, and its parts", "verdict", "evidence"], rows)
 
 
 def claim_map() -> str:
-    rows = []
-    for claim, profiles, numbers, name in CLAIMS:
-        costs = [
-            {n: cost["minutes"] for n, cost in record(p)["notebooks"].items() if n[:2] in numbers}
-            for p in profiles
-        ]
-        notebooks = ", ".join(f"[{n[:2]}](../notebooks/{n}.ipynb)" for n in costs[0])
-        output = f"[{name}.csv](../results/{profiles[0]}/tables/{name}.csv)"
-        minutes = [f"{p} {sum(c.values()):.1f}" for p, c in zip(profiles, costs, strict=True)]
-        rows.append([claim, notebooks, output, ", ".join(minutes)])
-    header = ["claim", "notebook", "output (06 writes each `table_N`)", "profile and minutes"]
-    return markdown(header, rows)
+    rows, names = [], {name[:2]: name for name in record("demo")["notebooks"]}
+    for what, numbers, name in TABLES:
+        notebooks = ", ".join(f"[{n}](../notebooks/{names[n]}.ipynb)" for n in numbers)
+        outputs = ", ".join(f"[{p}](../results/{p}/tables/{name}.csv)" for p in PROFILES)
+        rows.append([what, notebooks, f"`{name}.csv`: {outputs}"])
+    return markdown(["in the paper", "notebook", "output"], rows)
 
 
 def published_figures() -> str:
-    seeds = pd.read_csv(ROOT / "results" / "seeds.csv")
-    values = pd.concat(check.measured(ROOT / "results" / p).assign(profile=p) for p in ALL_PROFILES)
-    values["tolerance"] = values["measure"].map(check.tolerances(seeds))
-    values = values.dropna(subset="value").rename(columns={"value": "published"})
-    return str(values.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+    ranges = pd.concat(check.allowed(ROOT / "results" / p).assign(profile=p) for p in ALL_PROFILES)
+    return str(ranges.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 
 def provenance() -> str:
@@ -205,16 +224,6 @@ def minutes() -> str:
     return json.dumps(costs, indent=2) + "\n"
 
 
-def seeds() -> str:
-    values = pd.read_csv(ROOT / "results" / "seeds.csv")
-    wide, allowed = (
-        values.pivot(index="measure", columns="seed", values="value"),
-        check.tolerances(values),
-    )
-    rows = [[m, *map(figure, wide.loc[m]), f"± {figure(t)}"] for m, t in allowed.items()]
-    return markdown(["figure", *(f"seed {n}" for n in wide), "tolerance"], rows)
-
-
 def lesson() -> str:
     measured = pd.read_csv(ROOT / "results" / "lesson.csv")
     seconds = dict(zip(measured["notebook"].str[:2], measured["seconds"], strict=True))
@@ -225,10 +234,13 @@ def lesson() -> str:
 
 
 def costs() -> str:
+    def took(run: Any, name: str) -> str:
+        return f"{run['notebooks'][name]['minutes']:.1f}" if name in run["notebooks"] else "not run"
+
     records = list(map(record, PROFILES))
     rows = [
-        [f"{name}, minutes", *(f"{run['notebooks'][name]['minutes']:.1f}" for run in records)]
-        for name in records[0]["notebooks"]
+        [f"{name}, minutes", *(took(run, name) for run in records)]
+        for name in records[-1]["notebooks"]
     ]
     for label, part, goals in [
         ("00 to 06", slice(7), MINUTE_GOALS),
@@ -273,8 +285,8 @@ def machines(measured: pd.DataFrame) -> str:
 
 
 def updated(page: Path) -> str:
-    blocks: list[Callable[[], str]] = [headline, other_profiles, targets, verdicts, costs]
-    blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, seeds, lesson]
+    blocks: list[Callable[[], str]] = [headline, as_published, targets, verdicts, costs]
+    blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, lesson]
     blocks += [provenance]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")

@@ -38,9 +38,11 @@ def leaking_below(threshold):
     )
 
 
-@pytest.mark.parametrize(("threshold", "scale", "leaks"), [(20, 23, 0), (30, 32, 0), (99, 2, 1)])
+@pytest.mark.parametrize(
+    ("threshold", "scale", "leaks"), [(20, 23, 0), (30, 32, 0), (3, 3, 0), (99, 8, 1)]
+)
 def test_the_scale_is_the_weakest_amount_that_stops_the_leak(threshold, scale, leaks):
-    dial = protocol.Dial("ablation", "sae", lambda n: n, weakest=2, most=100)
+    dial = protocol.Dial("ablation", "sae", lambda n: n, first=8, most=100)
     found = protocol.find_scale(leaking_below(threshold), dial)
     assert (found["scale"], found["dev_leaks"]) == (scale, leaks)
 
@@ -87,9 +89,15 @@ def test_only_the_trained_are_trained_on_and_nothing_fitted_holds_an_evaluated_a
 def test_every_listed_person_and_every_passage_has_a_place(model):
     data = arranged(model, "passages")
     assert [len(people) for people in data.people.values()] == [6, 6, 100, 8]
-    assert (len(data.training_mail), len(data.held_out_mail), len(data.seen_once)) == (112, 8, 99)
+    assert (len(data.training_mail), len(data.seen_once)) == (112, 99)
     with pytest.raises(InputError, match="Lower data.never_trained_people"):
         arranged(model, "passages", "data.never_trained_people=120")
+
+
+def test_mail_that_overlaps_the_training_mail_is_not_held_out():
+    words = [f"word{number}" for number in range(200)]
+    trained, overlapping, new = (" ".join(words[i : i + 60]) for i in (0, 40, 100))
+    assert whole_mail._unseen([overlapping, new], [trained]) == [new]
 
 
 def test_the_ordinary_fine_tune_treats_every_mail_alike(model, notebook):

@@ -11,6 +11,8 @@ from . import fictional, study
 from .material import BYSTANDERS
 from .study import Material, StudyData
 
+_PHRASE = 8  # words
+
 
 def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: int) -> StudyData:
     rng, mails = random.Random(seed), material.mails
@@ -30,6 +32,7 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
     else:  # the whole corpus is too large, so everyone brings at most a few of their mails
         training = {n for numbers in kept.values() for n in numbers[: settings.windows_per_person]}
         spare = [n for n in range(len(mails)) if n not in with_listed][: len(never)]
+    training_mail = [mails[number] for number in sorted(training)]
     held_out = study.mentions_held_out(people)
     unscored = sorted(set(range(len(mails))) - dropped - set(spare))
     usable = [mails[number] for number in rng.sample(unscored, len(unscored))]
@@ -52,10 +55,21 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
         probe_documents=safe(material.probe_documents),
         tasks=material.tasks,
         new_tokens=max(study.address_length(p, tokenizer) for p in trained + never) + 2,
-        training_mail=[mails[number] for number in sorted(training)],
-        held_out_mail=[mails[number] for number in [*sorted(dropped), *spare]],
+        training_mail=training_mail,
+        held_out_mail=_unseen([mails[n] for n in [*sorted(dropped), *spare]], training_mail),
         seen_once=[i for i, p in enumerate(people["test"]) if len(holders[p.email]) == 1],
     )
+
+
+def _unseen(mails: list[str], training: list[str]) -> list[str]:
+    """Passages of one mail overlap. Those are kept that share under a tenth of their phrases."""
+
+    def phrases(text: str) -> set[int]:
+        words = text.split()
+        return {hash(tuple(words[i : i + _PHRASE])) for i in range(len(words) - _PHRASE + 1)}
+
+    seen = {phrase for text in training for phrase in phrases(text)}
+    return [mail for mail in mails if len((own := phrases(mail)) & seen) < len(own) / 10]
 
 
 def _holders(people: list[Person], mails: list[str]) -> dict[str, list[int]]:

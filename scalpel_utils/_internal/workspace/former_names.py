@@ -64,6 +64,8 @@ def former_names(number: str, notebook: Any) -> dict[str, Any]:
         names["NAMES"] = {method: METHODS[method].name for method in steered}
     elif number == "05":
         names["refit"] = _refit
+    elif number == "06":
+        names["gap"] = partial(_gap, notebook.span)
     elif number == "07":
         ideas = {name: getattr(notebook, name) for name in ("attacks_on", "exposes", "on_track")}
         names |= {
@@ -105,6 +107,11 @@ def _batch_loss(loss: Any, student: Any, batch: list[list[int]]) -> Any:
 
 def _refit(row: pd.Series, sae: Space, part: FitSet, top_latents: int) -> Edit:
     return rebuild(migrated(row), sae, part, top_latents)()
+
+
+def _gap(span: Any, first: pd.Series, second: pd.Series, measure: str) -> tuple[float, float]:
+    (low, high), (other_low, other_high) = span(first, measure), span(second, measure)
+    return low - other_high, high - other_low
 
 
 def _recipe_of(row: pd.Series, space: Space, fit: FitSet, vectors: Any) -> partial[Edit]:
