@@ -108,8 +108,9 @@ def test_shared_trees_equal_scoring_each_choice_alone(each_model):
             assert row == pytest.approx(expected, abs=2e-3)
 
 
-def test_loss_and_kl_equal_a_hook_on_every_position_but_the_first(model):
-    ids = torch.randint(2, 1000, (3, TEXT_CONTEXT))
+@pytest.mark.parametrize("rows", [1, 3])
+def test_loss_and_kl_equal_a_hook_on_every_position_but_the_first(model, rows):
+    ids = torch.randint(2, 1000, (rows, TEXT_CONTEXT))
     p = model.hf(ids).logits[:, 1:-1].log_softmax(-1)
     with hooked(model, slice(1, None)):
         q = model.hf(ids).logits[:, 1:-1].log_softmax(-1)

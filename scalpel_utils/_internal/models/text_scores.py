@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -27,9 +28,9 @@ def loss_and_kl(
         log_p = _unedited_log_probs(reference, inputs) if reference else None
         unedited = _unedited(model, inputs, layer)
         for edit, found in zip(edits, scores, strict=True):
-            a = unedited.clone()
             # The first position is an attention sink, which generation never edits.
-            a[:, 1:] = edit(a[:, 1:].flatten(0, 1)).view_as(a[:, 1:])
+            first, rest = unedited[:, :1], unedited[:, 1:].clone()
+            a = torch.cat([first, edit(rest.flatten(0, 1)).view_as(rest)], dim=1)
             log_q = logits_from(model, inputs, layer, a)[:, 1:-1].log_softmax(-1)
             said = log_q.gather(-1, inputs["input_ids"][:, 2:, None])
             found["loss"] += (-said.sum((1, 2)) / SCORED).tolist()
