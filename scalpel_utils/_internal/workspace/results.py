@@ -75,7 +75,7 @@ class Results:
         aucs = aucs.assign(selected=known["method"] != "base_model")
         rows = rows.drop(columns="membership_auc", errors="ignore").merge(aucs, how="left")
         if "variant" in self.table("defences", made_by="06"):
-            rows["variant"] = rows.reindex(columns=["variant"])["variant"].fillna("tuned")
+            rows["variant"] = rows["variant"].fillna("tuned") if "variant" in rows else "tuned"
         self.update_table("defences", rows)
         attacks = self.update_table("attacks", pd.concat([exposure(trials), exposure(ranks)]))
         return attacks, self.update_table("worst_case", worst_case(trials, ranks, known))
