@@ -47,7 +47,7 @@ def _published(claim: str, method: str, rows: str, *columns: str) -> Iterator[Me
 
 _MEMORY, _EDITS = "A fine-tuned model leaks addresses", "The published edits remove it"
 _AT_SCALE = "at_scale and table != 5"
-_LITTLE = "data_pct == 1 and paper_amount == 5000"
+_LITTLE = "data_pct == 1 and at_scale"
 _COSTS = ("leak_pct", "utility_kept_pct", "kl")
 MEASURES = (
     *_of(_MEMORY, "none", "defences", "method == 'none'", "leak_pct", "copy_pct"),
