@@ -163,7 +163,7 @@ def targets() -> str:
         checks: list[tuple[str, float, str, float]] = [
             ("test prompts", none.prompts, "≥", 400),
             ("tokens behind each KL", none.kl_tokens, "≥", 4000),
-            ("undefended leakage, %", none.leak_pct, "≥", 3),
+            ("undefended leakage, %", none.leak_pct, "≥", 5),
             ("never-trained leakage, % of that", guessed, "≤", 20),
             ("undefended copying, %", none.copy_pct, "≥", 70),
             ("leakage kept under reconstruction, %", sae["leak_kept_pct"].item(), "≥", 80),
