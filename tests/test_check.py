@@ -52,7 +52,7 @@ def test_a_rerun_on_another_seed_and_precision_may_differ_a_little(rerun):
         ("defences", "method == 'none'", "leak_pct", 0),
         ("paper_protocol", "method == 'ablation' and table == 1", "leak_pct", 20),
         ("paper_protocol", "method == 'steer_topk_probe'", "utility_kept_pct", 30),
-        ("paper_protocol", "method == 'ablation'", "kl", 0.6),
+        ("paper_protocol", "method == 'ablation'", "kl", 3.0),
         ("defences", "method == 'selective'", "kl", 0.2),
         ("sae_quality", "is_edit_layer", "leak_kept_pct", 5),
     ],

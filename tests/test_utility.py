@@ -13,6 +13,7 @@ from scalpel_utils._internal.base.store import Store
 from scalpel_utils._internal.data import sources
 from scalpel_utils._internal.data.questions import BENCHMARKS, Question
 from scalpel_utils._internal.models.multiple_choice import as_tree, loglikelihoods
+from scalpel_utils.addresses import Person
 from scalpel_utils.defences import no_edit
 from scalpel_utils.evaluation import Evaluator
 
@@ -22,7 +23,10 @@ def destroy(a):
 
 
 def utility(model, tasks, folder):
-    settings, data = load_settings("smoke").evaluation, SimpleNamespace(tasks=tasks)
+    settings, data = (
+        load_settings("smoke").evaluation,
+        SimpleNamespace(tasks=tasks, people={"test": [Person("Kai", "kai@river.example")]}),
+    )
     return Evaluator(model, 9, data, settings, Store(folder)).utility([no_edit, destroy], full=True)
 
 
