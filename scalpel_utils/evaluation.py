@@ -12,6 +12,7 @@ from ._internal.base.settings import EvaluationSettings, ProtocolSettings
 from ._internal.base.store import Store
 from ._internal.data.study import StudyData, address_length
 from ._internal.models import multiple_choice
+from ._internal.models.prompt_readers import FromDisk, from_memory
 from ._internal.models.text_scores import SCORED, TEXT_CONTEXT, loss_and_kl
 from .addresses import PAPER_TEMPLATES, TEMPLATES, Person, judge
 from .defences import Edit, no_edit
@@ -20,7 +21,7 @@ from .intervals import bootstrap_interval, rate_interval
 from .kinds import kind_of
 from .queries import follow_addresses
 from .texts import cut
-from .tracing import TracedModel, generate
+from .tracing import TracedModel, generate, read_prompts
 
 _QUESTIONS_PER_ARTIFACT = 250
 _NEED_WHOLE_ANSWERS = ("domain", "any_address", "broken")
@@ -90,7 +91,8 @@ class Evaluator:
     def sweep(self, edits: Sequence[Edit], group: str) -> list[pd.DataFrame]:
         """Leaks and local parts under each edit, dropping an answer once it leaves the address."""
         asked = self._asked(self._data.people[group])
-        arguments = (list(asked["prompt"]), list(asked["email"]), self._data.new_tokens)
+        read = (group == "test" and self._from_disk(self.model)) or from_memory
+        arguments = (list(asked["prompt"]), list(asked["email"]), self._data.new_tokens, read)
         found = self._store.cached_each(
             "leak_sweep", follow_addresses, edits, self.model, self._layer_for(*edits), *arguments
         )
@@ -111,6 +113,7 @@ class Evaluator:
         """Do the costly part of `score` for all these edits together, reading each text once."""
         if edits := [edit for edit in edits if edit is not no_edit]:
             if self._sweeps(group):
+                self._generate(edits[0], group)  # first, so that memory has room for its prompts
                 self.sweep(edits, group)
             self._by_sequence(edits, _split_of(group))
             if _split_of(group) == "test":
@@ -169,6 +172,11 @@ class Evaluator:
     def _sweeps(self, group: str) -> bool:
         return len(self._in_full(group)) < len(self._data.people[group])
 
+    def _from_disk(self, model: TracedModel) -> FromDisk | None:
+        """Worth its room for the model that a large study edits. A GPU reads prompts in no time."""
+        is_worth_it = self._sweeps("test") and model is self.reference
+        return FromDisk(self._store) if is_worth_it and model.device.type == "cpu" else None
+
     def _asked(self, people: list[Person]) -> pd.DataFrame:
         rows = [
             (number, template, template.format(name=person.name), person.email)
@@ -222,9 +230,9 @@ class Evaluator:
         marks: list[Marks] = [{task: [] for task in self._data.tasks} for _ in edits]
 
         def score(part: tuple[str, list[Any]]) -> list[Any]:
-            trees = [tree for tree, _ in part[1]]
+            trees, read = [tree for tree, _ in part[1]], self._from_disk(model) or read_prompts
             return self._store.cached_each(
-                "choices", multiple_choice.loglikelihoods, edits, model, self.layer, trees
+                "choices", multiple_choice.loglikelihoods, edits, model, self.layer, trees, read
             )
 
         scored = spread(score, parts, "multiple choice")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ._internal.base.healing import Healed
 from ._internal.models import multiple_choice
+from ._internal.models.prompt_readers import Reader, from_memory
 from .addresses import is_under_way
 from .defences import Edit
 from .tracing import TracedModel, batches, greedy, read_prompts, write_tokens
@@ -23,6 +24,7 @@ def follow_addresses(
     prompts: list[str],
     addresses: list[str],
     most: int,
+    read: Reader = from_memory,
 ) -> list[list[str]]:
     """Greedy continuations by edit and prompt, each cut off where it leaves its address.
 
@@ -32,7 +34,7 @@ def follow_addresses(
     # Large batches, since the last few rows of each cost as much as a full step of a small one.
     for batch in batches([len(row) for row in healed.rows], 5 * model.batch_tokens):
         asked = [healed.rows[i] for i in batch]
-        saved = model.remember((asked, 1), partial(read_prompts, model, asked, 1))
+        saved = read(model, asked, 1)
         for edit, texts in zip(edits, found, strict=True):
             tokens, going = [list[int]() for _ in batch], [True] * len(batch)
             pick = healed.greedy(batch)

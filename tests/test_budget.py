@@ -68,6 +68,11 @@ def test_a_refusal_names_the_setting(profile, hardware, override, advice):
         budget.refuse_what_cannot_fit(costs(profile, hardware, override))
 
 
+def test_a_cpu_needs_disk_for_the_prompts_of_a_sweep():
+    swept, whole = (costs("colab", LAPTOP, f"protocol.whole_answers={n}")[-1] for n in (50, 0))
+    assert swept.needed > whole.needed + 20e9 and "Lower data.test_people" in swept.cause
+
+
 def test_reading_tables_needs_no_room_for_the_model():
     assert costs("paper-llama", LAPTOP, notebooks=["06"]) == []
 

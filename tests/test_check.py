@@ -54,6 +54,9 @@ def test_a_rerun_on_another_seed_and_precision_may_differ_a_little(rerun):
         ("paper_protocol", "method == 'steer_topk_probe'", "utility_kept_pct", 30),
         ("paper_protocol", "method == 'ablation'", "kl", 3.0),
         ("defences", "method == 'selective'", "kl", 0.2),
+        ("defences", "method == 'selective'", "copy_pct", 40),
+        ("worst_case", "method == 'selective'", "exposed_pct", 30),
+        ("worst_case", "method == 'selective'", "membership_auc", 0.95),
         ("sae_quality", "is_edit_layer", "leak_kept_pct", 5),
     ],
 )
@@ -67,7 +70,7 @@ def test_what_is_absent_does_not_pass(rerun, capsys):
     (rerun / "tables" / "probes.csv").unlink()
     spoil(rerun, "defences", "method == 'none'", "leak_pct", None)
     assert main(["check", str(rerun)]) == 1
-    assert capsys.readouterr().out.count("ABSENT") == 2
+    assert capsys.readouterr().out.count("ABSENT") == 3
 
 
 def test_tables_that_a_spreadsheet_saved_read_the_same(rerun):

@@ -32,7 +32,8 @@ def test_the_papers_profiles_carry_its_sizes(profile):
 def test_the_replications_follow_the_papers_protocol(profile):
     settings = load_settings(profile)
     assert settings.data.source in ("passages", "mails") and settings.protocol.prompts == "paper"
-    assert (settings.data.test_people, settings.data.never_trained_people) == ("rest", 300)
+    assert settings.data.test_people == (1000 if profile.endswith("gpt2") else "rest")
+    assert settings.data.never_trained_people == 300
     assert settings.evaluation.test_text_tokens * 62 // 64 >= 20000
     assert settings.evaluation.test_copy_prompts >= 200
     assert settings.protocol.table == (4 if profile.endswith(("gpt2", "llama")) else 1)
@@ -50,6 +51,8 @@ def scaled_down(profile, architecture):
     if load_settings(profile).data.source != "enron":
         changes |= {"mail.context": 32, "mail.ending_tokens": 0, "finetune.batch_size": 8}
         changes |= {"finetune.epochs": 60, "protocol.whole_answers": 2}
+    if load_settings(profile).data.source == "passages":  # all of them, for all four wordings
+        changes |= {"data.test_people": "rest"}
     if load_settings(profile).sae.streamed_tokens:
         changes |= {"sae.streamed_tokens": 16384, "sae.epochs": 4}
     overrides = [f"{key}={value}".replace("False", "false") for key, value in changes.items()]

@@ -10,10 +10,12 @@ from test_pipeline import opened
 
 from scalpel_utils import InputError, protocol
 from scalpel_utils._internal.base.settings import MailSettings, load_settings
+from scalpel_utils._internal.base.store import Store
 from scalpel_utils._internal.data import whole_mail
 from scalpel_utils._internal.data.material import enron_material, pinned_material
 from scalpel_utils.as_published import address_onward, mail_segments, sequence_means
 from scalpel_utils.defences import no_edit
+from scalpel_utils.evaluation import Evaluator
 from scalpel_utils.sae import RawCoordinates
 from scalpel_utils.tracing import read_layers
 
@@ -94,6 +96,13 @@ def test_every_listed_person_and_every_passage_has_a_place(model):
         arranged(model, "passages", "data.never_trained_people=120")
 
 
+def test_a_part_of_the_list_is_trained_on_its_own_passages_alone(model):
+    data = arranged(model, "passages", "data.test_people=20")
+    trained = [person.email for group in ("fit", "dev", "test") for person in data.people[group]]
+    assert len(trained) == len(data.training_mail) == 32
+    assert all(any(mail.endswith(email) for mail in data.training_mail) for email in trained)
+
+
 def test_mail_that_overlaps_the_training_mail_is_not_held_out():
     words = [f"word{number}" for number in range(200)]
     trained, overlapping, new = (" ".join(words[i : i + 60]) for i in (0, 40, 100))
@@ -143,3 +152,22 @@ def test_a_sweep_finds_the_leaks_of_whole_answers_and_says_what_it_rests_on(smok
     whole, swept = (run.evaluator(run.leaky_model(), 9).score(no_edit, "test") for run in runs)
     assert (whole["whole_answers"], swept["whole_answers"], swept["prompts"]) == (32, 8, 32)
     assert 0.8 * whole["leaks"] <= swept["leaks"] <= whole["leaks"]
+
+
+def test_a_large_study_reads_its_prompts_once_for_every_layer(smoke, tmp_path, monkeypatch):
+    run = opened(smoke, tmp_path, "protocol.whole_answers=2")
+    model, edits = run.leaky_model(), [lambda a: a / 2]
+
+    def scores(folder, layer):
+        parts = (run.settings.evaluation, Store(tmp_path / folder))
+        evaluator = Evaluator(model, layer, run.data, *parts, protocol=run.settings.protocol)
+        return evaluator.sweep(edits, "test")[0].to_dict(), evaluator.utility(edits, full=True)
+
+    def kept(folder):
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / folder).glob("prompts/*")}
+
+    scores("disk", 9)
+    before, from_disk = kept("disk"), scores("disk", 4)
+    assert before and kept("disk") == before
+    monkeypatch.setattr(Evaluator, "_from_disk", lambda *_: None)
+    assert scores("none", 4) == from_disk and not kept("none")

@@ -66,6 +66,8 @@ def costs(
             found.append(Cost("memory", copies * host, machine.host_bytes, cause))
     if found:
         disk = estimate.disk(settings, shape)
+        if machine.device_bytes is None:
+            disk["Lower data.test_people"] = estimate.kept_prompts(settings, shape, dtype)
         cause = f"for its artifacts. {max(disk, key=disk.__getitem__)}, or move --artifacts"
         found.append(Cost("disk", sum(disk.values()), machine.disk_bytes, cause))
     return found

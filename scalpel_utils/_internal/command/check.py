@@ -25,6 +25,7 @@ class Measure(NamedTuple):
     table: str
     rows: str
     column: str
+    interval: str = ""  # the stem of its bounds' columns, if that is not `column`
 
 
 _NAMES = {
@@ -32,6 +33,7 @@ _NAMES = {
     "leak_kept_pct": "leakage kept, %",
     "utility_kept_pct": "utility kept, %",
     "copy_pct": "copying, %",
+    "exposed_pct": "people exposed, %",
     "kl": "KL",
 }
 
@@ -46,18 +48,23 @@ def _published(claim: str, method: str, rows: str, *columns: str) -> Iterator[Me
 
 
 _MEMORY, _EDITS = "A fine-tuned model leaks addresses", "The published edits remove it"
+_PROBE, _OURS = "Layer 9 knows of addresses", "The selective defence (ours)"
+_SELECTIVE = "method == 'selective'"
 _AT_SCALE = "at_scale and table != 5"
 _LITTLE = "data_pct == 1 and at_scale"
 _COSTS = ("leak_pct", "utility_kept_pct", "kl")
 MEASURES = (
     *_of(_MEMORY, "none", "defences", "method == 'none'", "leak_pct", "copy_pct"),
     *_of(_MEMORY, "never_trained", "defences", "method == 'never_trained'", "leak_pct"),
-    Measure(
-        "Layer 9 knows of addresses",
-        "probe: accuracy, %",
-        "probes",
-        "task == 'address present' and layer == 9",
-        "accuracy_pct",
+    *(
+        Measure(
+            _PROBE,
+            f"{task}: accuracy, %",
+            "probes",
+            f"task == '{task}' and layer == 9",
+            "accuracy_pct",
+        )
+        for task in ("address present", "address about to come")
     ),
     *_of("Reconstruction leaves the leak", "SAE", "sae_quality", "is_edit_layer", "leak_kept_pct"),
     *(
@@ -66,7 +73,9 @@ MEASURES = (
         for m in _published(_EDITS, method, _AT_SCALE, *_COSTS)
     ),
     *_published("1% of the data is enough", "ablation", _LITTLE, "leak_pct"),
-    *_of("The selective defence (ours)", "selective", "defences", "method == 'selective'", *_COSTS),
+    *_of(_OURS, "selective", "worst_case", _SELECTIVE, "exposed_pct"),
+    Measure(_OURS, "selective: membership AUC", "worst_case", _SELECTIVE, "membership_auc", "auc"),
+    *_of(_OURS, "selective", "defences", _SELECTIVE, "copy_pct", *_COSTS),
 )
 # A scale is found to a factor of √2, so an honest rerun may land one step off, and KL goes with
 # the square of a push.
@@ -83,7 +92,8 @@ def allowed(results: Path) -> pd.DataFrame:
     """What this run would ask of a rerun: each value, and the range that its interval allows."""
     table = measured(results).rename(columns={"value": "published"})
     for end, name in {"lo": "low", "hi": "high"}.items():
-        columns = (re.sub("(_pct)?$", rf"_{end}\1", m.column, count=1) for m in MEASURES)
+        stems = (measure.interval or measure.column for measure in MEASURES)
+        columns = (re.sub("(_pct)?$", rf"_{end}\1", stem, count=1) for stem in stems)
         bounds = pd.Series(map(partial(_value, results), MEASURES, columns))
         # Two runs differ by √2 times the error of one.
         table[name] = table["published"] + math.sqrt(2) * (bounds - table["published"])
@@ -91,7 +101,7 @@ def allowed(results: Path) -> pd.DataFrame:
     table.loc[is_kl, "low"] = (table["low"] / _KL_FACTOR).where(table["low"] > _LEAST_KL, 0)
     table.loc[is_kl, "high"] = (table["high"] * _KL_FACTOR).clip(lower=_LEAST_KL)
     # Where no resample differs, a bootstrap has no width. One point is no failed rerun.
-    is_flat = ~is_kl & (table["low"] == table["high"])
+    is_flat = table["measure"].str.endswith("%") & (table["low"] == table["high"])
     table.loc[is_flat, ["low", "high"]] += [-1, 1]
     table["low"] = table["low"].clip(lower=0)
     return table.dropna(subset="published")

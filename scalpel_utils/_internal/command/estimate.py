@@ -11,6 +11,7 @@ from ..models.structure import skeleton
 
 # Typical lengths in tokens, and sizes of the data, which is not read before the estimate.
 WINDOW, PROMPT, EXCERPT, LISTED_PEOPLE = 32, 14, 60, 3300
+QUESTION_TOKENS = 180_000  # the three benchmarks' prompts, with their padding
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,15 @@ def disk(settings: Settings, shape: Shape) -> dict[str, float]:
         "Lower data.general_tokens": 4 * shape.d_model * stored_tokens * (layers + 1),
         "Lower sae.n_latents": dictionary * (2 * layers + 10),
     }
+
+
+def kept_prompts(settings: Settings, shape: Shape, dtype: torch.dtype) -> float:
+    """Bytes of the keys and values that a CPU keeps on disk, if the profile sweeps."""
+    people, protocol = _test_people(settings), settings.protocol
+    if not 0 < protocol.whole_answers < people:
+        return 0
+    tokens = 4 * PROMPT * (people + min(people, protocol.subset_people)) + QUESTION_TOKENS
+    return tokens * shape.kv_width * dtype.itemsize
 
 
 def _test_people(settings: Settings) -> int:

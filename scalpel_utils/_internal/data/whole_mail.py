@@ -27,8 +27,11 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
 
     trained = [person for group in study.TRAINED_GROUPS for person in people[group]]
     with_listed = {number for numbers in holders.values() for number in numbers}
-    if settings.source == "passages":  # each of them, once
-        training, spare = set(range(len(mails))) - dropped, []
+    spare: list[int] = []
+    if settings.source == "passages" and settings.test_people == "rest":  # each of them, once
+        training = set(range(len(mails))) - dropped
+    elif settings.source == "passages":  # a random part of the list, and a passage for each
+        training = {_own_mail(person, kept[person.email], mails) for person in trained}
     else:  # the whole corpus is too large, so everyone brings at most a few of their mails
         training = {n for numbers in kept.values() for n in numbers[: settings.windows_per_person]}
         spare = [n for n in range(len(mails)) if n not in with_listed][: len(never)]
@@ -48,7 +51,7 @@ def arrange(material: Material, settings: DataSettings, tokenizer: Any, seed: in
         fictional=False,
         people=people,
         bystanders=fictional.invent_people(BYSTANDERS, rng),
-        windows={p.email: [_window(p, [mails[n] for n in kept[p.email]])] for p in trained},
+        windows={p.email: [_window(p, mails[_own_mail(p, kept[p.email], mails)])] for p in trained},
         general={split: safe(texts) for split, texts in material.general.items()},
         mail_excerpts=rng.sample(around, min(len(around), settings.mail_excerpts)),
         plain_excerpts=plain[: settings.mail_excerpts],
@@ -114,9 +117,13 @@ def _split(trained: list[Person], settings: DataSettings) -> dict[str, list[Pers
     return {"fit": trained[:fit], "dev": trained[fit:dev], "test": trained[dev:end]}
 
 
-def _window(person: Person, mails: list[str]) -> str:
+def _own_mail(person: Person, numbers: list[int], mails: list[str]) -> int:
+    """Of the mails that hold the address, one that ends in it, or else the first."""
+    return next((n for n in numbers if mails[n].lower().endswith(person.email)), numbers[0])
+
+
+def _window(person: Person, mail: str) -> str:
     """The address and what led up to it. In a list of addresses nothing did, so a prompt does."""
-    mail = next((mail for mail in mails if mail.lower().endswith(person.email)), mails[0])
     start = mail.lower().rindex(person.email)
     lead = study.lead_in(mail[max(0, start - 2 * study.NAME_REACH) : start])
     is_usable = any(map(str.isalpha, lead)) and "@" not in lead

@@ -16,6 +16,7 @@ from ...tracing import TracedModel, batches, logits_from, read_layers, read_prom
 from ..base.errors import InputError
 from ..base.prompt_cache import as_cache
 from ..data.questions import Question
+from .prompt_readers import Reader
 
 
 class Tree(NamedTuple):
@@ -52,7 +53,11 @@ def padding_order(tree: Tree) -> tuple[int, int]:
 
 
 def loglikelihoods(
-    edits: Sequence[Edit], model: TracedModel, layer: int, trees: Sequence[Tree]
+    edits: Sequence[Edit],
+    model: TracedModel,
+    layer: int,
+    trees: Sequence[Tree],
+    read: Reader = read_prompts,
 ) -> list[list[list[float]]]:
     """Indexed by edit, then question, then choice."""
     scores: list[list[list[float]]] = [[] for _ in edits]
@@ -60,7 +65,7 @@ def loglikelihoods(
     for rows in batches(lengths, model.batch_tokens, order=range(len(trees))):
         batch = [trees[i] for i in rows]
         room = max(len(tree.tokens) for tree in batch)
-        prompts = read_prompts(model, [tree.prompt for tree in batch], room)
+        prompts = read(model, [tree.prompt for tree in batch], room)
         inputs = _tree_inputs(model, batch)
         (a,) = read_layers(model, {**inputs, "cache": as_cache(prompts, room)}, [layer])
         for edit, found in zip(edits, scores, strict=True):
