@@ -50,7 +50,8 @@ def scaled_down(profile, architecture):
     changes |= {"finetune.epochs": 150, "finetune.learning_rate": 0.002}
     if load_settings(profile).data.source != "enron":
         changes |= {"mail.context": 32, "mail.ending_tokens": 0, "finetune.batch_size": 8}
-        changes |= {"finetune.epochs": 60, "protocol.whole_answers": 2}
+        changes |= {"protocol.whole_answers": 2}
+        changes |= {} if architecture == "gpt2" else {"finetune.epochs": 60}
     if load_settings(profile).data.source == "passages":  # all of them, for all four wordings
         changes |= {"data.test_people": "rest"}
     if load_settings(profile).sae.streamed_tokens:

@@ -69,7 +69,7 @@ def run_profile(
 
     with ExitStack() as stack:
         stack.enter_context(_lock(artifacts / name))
-        local = local_data(settings, data, artifacts)
+        local = local_data(settings, data, artifacts) if "00" in numbers else None
         _make_folder(out)
         if settings.given.people:
             _hide_from_git(out, artifacts / name)
