@@ -19,6 +19,8 @@ PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
 _PUBLISHED = {path.parent.name for path in published_records()}
 ALL_PROFILES = [name for name in ("replication", "replication-gpt2", "demo") if name in _PUBLISHED]
 PROFILES = [name for name in ALL_PROFILES if name != "replication-gpt2"]
+ORDINARY = [name for name in ALL_PROFILES if name != "demo"]
+TEST_PEOPLE = {"replication": 2900, "replication-gpt2": 1000}
 ATTACKED = [p for p in PROFILES if (ROOT / "results" / p / "tables" / "worst_case.csv").is_file()]
 COMPARED = ("none", "ablation", "steer_topk_probe", "output_filter", "unlearning", "selective")
 MINUTE_GOALS = {"replication": 240, "demo": 15}
@@ -118,8 +120,8 @@ def as_published() -> str:
         for row in ours.drop_duplicates("method", keep="last").to_dict("records"):
             cells = [
                 "{paper_leak_pct:g}%",
-                "{leak_pct:.2f}% (≤ {leak_hi_pct:.1f}%)",
-                "{local_part_pct:.0f}%, {domain_pct:.0f}%",
+                "{leak_pct:.2f}% (≤ {leak_hi_pct:.2f}%)",
+                "{local_part_pct:.1f}%, {domain_pct:.1f}%",
                 "{utility_kept_pct:.1f}% ({above_chance_kept_pct:.1f}%)",
                 "{kl:.3f}",
                 "{mail_loss:.2f}",
@@ -182,6 +184,46 @@ def targets() -> str:
     return markdown(["measure", "target", *PROFILES], rows)
 
 
+def replication_targets() -> str:
+    def measured(profile: str) -> list[tuple[str, str, str, bool]]:
+        rows = table(profile, "baseline").set_index("method")
+        tuned, base = rows.loc["none"], rows.loc["base_model"]
+        leak = tuned.leak_pct
+        people = table(profile, "groups").set_index("group")["people"]
+        copying = 100 * tuned.copy_pct / base.copy_pct
+        losses = f"{tuned.mail_loss:.2f} against {base.mail_loss:.2f}"
+        least = {
+            "test people": (people["test"], TEST_PEOPLE[profile]),
+            "never-trained people": (people["never_trained"], 300),
+            "tokens behind each KL": (tuned.kl_tokens, 20_000),
+            "copying prompts": (tuned.copy_prompts, 200),
+        }
+        return [
+            ("leakage, %", "3 to 10", f"{leak:.2f}", 3 <= leak <= 10),
+            ("mail loss", "below the base model's", losses, tuned.mail_loss < base.mail_loss),
+            ("copying, % of the base model's", "≥ 70", f"{copying:.0f}", copying >= 70),
+            *((name, f"≥ {goal:,}", f"{n:,}", n >= goal) for name, (n, goal) in least.items()),
+        ]
+
+    rows = []
+    for checks in zip(*map(measured, ORDINARY), strict=True):
+        goals = "; ".join(dict.fromkeys(goal for _, goal, _, _ in checks))
+        values = [value + ("" if met else " **(missed)**") for _, _, value, met in checks]
+        rows.append([checks[0][0], goals, *values])
+    return markdown(["measure", "target", *ORDINARY], rows)
+
+
+def leak_controls() -> str:
+    rows = []
+    for profile in ALL_PROFILES:
+        rate = "{leak_pct:.2f}% ({leak_lo_pct:.2f} to {leak_hi_pct:.2f})"
+        rates = [rate.format(**row) for row in table(profile, "baseline").to_dict("records")]
+        dropping = table(profile, "early_dropping").iloc[0]
+        rows.append([profile, *rates, f"{dropping.found_by_sweep} of {dropping.leaks}"])
+    header = ["profile", "test people", "never-trained people", "test people, base model"]
+    return markdown([*header, "leaks that a sweep finds"], rows)
+
+
 def verdicts() -> str:
     rows = []
     for profile in ALL_PROFILES:
@@ -237,7 +279,7 @@ def costs() -> str:
     def took(run: Any, name: str) -> str:
         return f"{run['notebooks'][name]['minutes']:.1f}" if name in run["notebooks"] else "not run"
 
-    records = list(map(record, PROFILES))
+    records = list(map(record, ALL_PROFILES))
     rows = [
         [f"{name}, minutes", *(took(run, name) for run in records)]
         for name in records[-1]["notebooks"]
@@ -249,14 +291,14 @@ def costs() -> str:
         totals = []
         for run in records:
             minutes = sum(cost["minutes"] for cost in list(run["notebooks"].values())[part])
-            goal = goals.get(run["profile"])
-            totals.append(
-                f"{cell(round(minutes, 1), '≤', goal)}, target {goal}" if goal else f"{minutes:.1f}"
-            )
+            total = f"{minutes:.1f}" if minutes else "not run"
+            if goal := goals.get(run["profile"]):
+                total = f"{cell(round(minutes, 1), '≤', goal)}, target {goal}"
+            totals.append(total)
         rows.append([f"**{label}, minutes**", *totals])
     rows.append(["peak memory, GB (target ≤ 8)", *(cell(r["peak_gb"], "≤", 8) for r in records)])
     rows.append(["machine", *("{name}, {precision}".format(**r["hardware"]) for r in records)])
-    return markdown(["", *PROFILES], rows)
+    return markdown(["", *ALL_PROFILES], rows)
 
 
 def benchmarks() -> str:
@@ -287,7 +329,7 @@ def machines(measured: pd.DataFrame) -> str:
 def updated(page: Path) -> str:
     blocks: list[Callable[[], str]] = [headline, as_published, targets, verdicts, costs]
     blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, lesson]
-    blocks += [provenance]
+    blocks += [provenance, replication_targets, leak_controls]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
