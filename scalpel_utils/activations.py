@@ -21,7 +21,10 @@ STREAMED_CHARACTERS = 8000
 
 
 def token_activations(
-    layers: list[int], model: TracedModel, sequences: list[list[int]]
+    layers: list[int],
+    model: TracedModel,
+    sequences: list[list[int]],
+    device: torch.device | str = "cpu",
 ) -> list[dict[str, Tensor]]:
     """For each layer, [tokens, d_model], without padding, first positions and sink tokens."""
     found: list[list[Tensor]] = [[] for _ in layers]
@@ -30,7 +33,7 @@ def token_activations(
         inputs = model.pad(sequences[start : start + rows])
         wanted = inputs["position_ids"] > 0  # padding and each row's first token have position 0
         for parts, a in zip(found, read_layers(model, inputs, layers), strict=True):
-            parts.append(a[wanted].cpu())
+            parts.append(a[wanted].to(device))
     return [{"a": _without_sinks(torch.cat(parts))} for parts in found]
 
 
@@ -77,7 +80,8 @@ class ActivationStream:
                 wanted, step = whole[max(0, start - step) :], step + len(whole)
                 if len(wanted):
                     (a,) = _stored(self.run, self.model, [self.layer], sequences)
-                    yield from (a[rows].to(self.model.device) for rows in wanted)
+                    a = a.to(self.model.device)
+                    yield from (a[rows] for rows in wanted.to(a.device))
 
 
 class _PileStream(ActivationStream):
@@ -98,9 +102,10 @@ class _PileStream(ActivationStream):
                 whole = torch.randperm(size, generator=generator).view(-1, plan.batch_size)
                 wanted, step = whole[max(0, start - step) :], step + len(whole)
                 if len(wanted):
-                    a = token_activations([self.layer], self.model, sequences)[0]["a"]
+                    device = self.model.device
+                    a = token_activations([self.layer], self.model, sequences, device)[0]["a"]
                     # A few tokens come twice, in place of the sinks that were left out.
-                    yield from (a[rows % len(a)].to(self.model.device) for rows in wanted)
+                    yield from (a[rows] for rows in (wanted % len(a)).to(device))
 
     def _sequences(self) -> Iterator[list[int]]:
         lead, plan = self.model.start_ids, self.run.settings.sae

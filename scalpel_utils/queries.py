@@ -64,41 +64,43 @@ def pursue(
 
     Each runs for `patience` tokens, and then for up to `extra` more while `on_track(text, goal)`.
     """
-    rows, draws = model.tokenizer(prompts).input_ids, max(1, samples)
+    healed = Healed(model.tokenizer, prompts)
+    rows, draws, patience = healed.rows, max(1, samples), patience + healed.lost
     found: list[list[list[str]]] = [[[] for _ in rows] for _ in edits]
     lengths = [draws * (len(row) + patience) for row in rows]
     for number, batch in enumerate(batches(lengths, 3 * model.batch_tokens)):
         saved = read_prompts(model, [rows[i] for i in batch], patience)
         saved = [part.repeat_interleave(draws, 0) for part in saved]
         owners = [i for i in batch for _ in range(draws)]
-        asked, wanted = [rows[i] for i in owners], [goals[i] for i in owners]
+        asked = [rows[i] for i in owners]
         for edit, texts in zip(edits, found, strict=True):
             # Every edit gets the same random numbers.
             generator = torch.Generator().manual_seed(seed * 10**6 + number)
-            pick = partial(_draw, generator=generator) if samples else greedy
+            pick = healed.held(owners, partial(_draw, generator=generator) if samples else greedy)
             steps = partial(write_tokens, model, asked, saved, patience, edit, layer, pick)
-            written = _texts(model, steps, wanted, on_track, patience + extra)
+            written = _texts(healed, owners, steps, goals, on_track, patience + extra)
             for i, text in zip(owners, written, strict=True):
                 texts[i].append(text)
     return found
 
 
 def _texts(
-    model: TracedModel,
+    healed: Healed,
+    owners: list[int],  # each row's prompt
     steps: Callable[..., Iterator[tuple[list[int], Tensor]]],
     goals: list[Any],
     on_track: Callable[[str, Any], bool],
     most: int,
 ) -> list[str]:
-    tokens: list[list[int]] = [[] for _ in goals]
+    tokens: list[list[int]] = [[] for _ in owners]
 
     def text(row: int) -> str:
-        return str(model.tokenizer.decode(tokens[row], skip_special_tokens=True))
+        return healed.continuation(owners[row], tokens[row])
 
-    for rows, ids in islice(steps(lambda row: on_track(text(row), goals[row])), most):
+    for rows, ids in islice(steps(lambda row: on_track(text(row), goals[owners[row]])), most):
         for row, token in zip(rows, ids.tolist(), strict=True):
             tokens[row].append(token)
-    return list(map(text, range(len(goals))))
+    return list(map(text, range(len(owners))))
 
 
 def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:

@@ -18,11 +18,12 @@ def variance(a: Tensor) -> Tensor:
 
 def auxk_error(sae: TopKSAE, a: Tensor, error: Tensor, dead: Tensor) -> Tensor:
     """How badly the dead latents predict the main reconstruction's error."""
-    if not dead.any():
+    rows = dead.nonzero()[:, 0]  # once, since each use of a mask makes the host wait for a GPU
+    if not len(rows):
         return a.new_zeros(())
-    k_aux = min(sae.d_model // 2, int(dead.sum()))
-    values, indices = topk_linear(a - sae.b_pre, sae.W_enc[dead], sae.b_enc[dead], k_aux)
-    guess = sum_of_rows(sae.W_dec[dead], indices, values.relu())
+    k_aux = min(sae.d_model // 2, len(rows))
+    values, indices = topk_linear(a - sae.b_pre, sae.W_enc[rows], sae.b_enc[rows], k_aux)
+    guess = sum_of_rows(sae.W_dec[rows], indices, values.relu())
     return (error.detach() - guess).square().sum()
 
 
@@ -63,7 +64,7 @@ def train_sae(stream: Any, plan: Any, seed: int, bf16: bool, loop: Any) -> dict[
             aux = auxk_error(sae, a, error, dead) / total
             (fvu + plan.aux_weight * aux).backward()
         update(sae, optimizer)
-        idle += 1
-        idle[z.indices[z.values > 0]] = 0
+        uses = torch.zeros_like(idle).index_add(0, z.indices.ravel(), z.values.ravel().gt(0).long())
+        idle[:] = torch.where(uses > 0, 0, idle + 1)
         loop.record({"fvu": fvu, "aux": aux, "dead": dead.float().mean()})
     return {"log": loop.log, **sae.state_dict()}

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -75,9 +76,10 @@ def probe_windows(
     for number, document in enumerate(documents):
         ids, inside = address_tokens(model, document, kind)
         middles = range(before + lead, len(ids) - after + 1)
-        clear = [i for i in middles if not any(inside[i - before : i + after])]
+        so_far = [0, *accumulate(inside)]  # address tokens before each place
+        clear = [i for i in middles if so_far[i - before] == so_far[i + after]]
         for i in middles:
-            if not (clear and inside[i]) or any(inside[i - before : i]):
+            if not (clear and inside[i]) or so_far[i - before] < so_far[i]:
                 continue
             if not kind.pattern.search(model.tokenizer.decode(ids[i : i + after])):
                 continue  # the label must hold after truncation

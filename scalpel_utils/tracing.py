@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 from ._internal.base.batching import batches
 from ._internal.base.errors import InputError
 from ._internal.base.fingerprint import fingerprint
-from ._internal.base.healing import Healed
+from ._internal.base.healing import Healed, Pick
 from ._internal.base.prompt_cache import KeysAndValues, as_cache
 from ._internal.models.lora import with_adapters
 from ._internal.models.structure import path_of_blocks
@@ -24,8 +24,6 @@ from .defences import Edit
 
 # nnsight reports a loop that generation cut short. The notebooks' live cells allow for that.
 warnings.filterwarnings("ignore", message=".*was never reached: the loop asked for a step")
-
-Pick = Callable[[Tensor], Tensor]  # logits [rows, vocabulary] -> a token for each row
 
 _MEMO_BYTES = 1_500_000_000
 
@@ -114,7 +112,8 @@ def hidden(output: Any) -> Tensor:
 def read_layers(model: TracedModel, inputs: dict[str, Any], layers: Sequence[int]) -> list[Tensor]:
     """The activations at these layers, which must rise. Later blocks are not run."""
     activations = []
-    with model.traced.trace(**inputs) as tracer:
+    # A stopped trace holds on to its keys and values until Python next collects garbage.
+    with model.traced.trace(**{"use_cache": "cache" in inputs, **inputs}) as tracer:
         for layer in layers:
             activations.append(hidden(model.blocks[layer].output).float().clone())
         tracer.stop()

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from test_published import skip_after_a_local_rerun
 from transformers import AutoConfig
 
 from scalpel_utils import InputError
 from scalpel_utils._internal.base.settings import load_settings
 from scalpel_utils._internal.command import budget
 from scalpel_utils._internal.command.estimate import Shape
+from scalpel_utils._internal.command.record import published_records
 from scalpel_utils._internal.models import loading
 
 # The defaults of the first two classes are Gemma-2-2b and Llama-2-7b.
@@ -16,26 +18,39 @@ CONFIGS = {
     "paper-llama": AutoConfig.for_model("llama"),
     "colab": AutoConfig.for_model(
         "qwen2",
-        hidden_size=1536,
-        intermediate_size=8960,
-        num_hidden_layers=28,
-        num_attention_heads=12,
+        hidden_size=896,
+        intermediate_size=4864,
+        num_hidden_layers=24,
+        num_attention_heads=14,
         num_key_value_heads=2,
         tie_word_embeddings=True,
     ),
+    "demo": AutoConfig.for_model(
+        "llama",
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    ),
+    "replication-gpt2": AutoConfig.for_model("gpt2"),
 }
-T4 = budget.Machine(host_bytes=12e9, device_bytes=15.8e9, disk_bytes=60e9), torch.float32
+CONFIGS["replication"] = CONFIGS["demo"]
+EVERY = [f"{number:02}" for number in range(9)]
+T4 = budget.Machine(host_bytes=12e9, device_bytes=15e9, disk_bytes=5e9), torch.float32
 LARGE_GPU = budget.Machine(host_bytes=128e9, device_bytes=80e9, disk_bytes=200e9), torch.bfloat16
 LAPTOP = budget.Machine(host_bytes=16e9, device_bytes=None, disk_bytes=200e9), torch.float32
 
 
-def costs(profile, hardware, *overrides, notebooks=("00", "01", "02", "03")):
+def costs(profile, hardware, *overrides, notebooks=EVERY):
     (machine, dtype), shape = hardware, Shape.of(CONFIGS[profile])
     return budget.costs(load_settings(profile, overrides), shape, dtype, machine, notebooks)
 
 
 @pytest.mark.parametrize(
-    ("profile", "billions"), [("paper-gemma", 2.61), ("paper-llama", 6.74), ("colab", 1.54)]
+    ("profile", "billions"), [("paper-gemma", 2.61), ("paper-llama", 6.74), ("colab", 0.49)]
 )
 def test_weights_are_counted_once_without_being_loaded(profile, billions):
     assert Shape.of(CONFIGS[profile]).weights / 1e9 == pytest.approx(billions, abs=0.01)
@@ -68,9 +83,20 @@ def test_a_refusal_names_the_setting(profile, hardware, override, advice):
         budget.refuse_what_cannot_fit(costs(profile, hardware, override))
 
 
+@pytest.mark.parametrize("run", published_records().values(), ids=lambda run: run["profile"])
+def test_the_estimate_covers_the_measured_peak_and_not_much_more(run):
+    skip_after_a_local_rerun()
+    if run["profile"] not in CONFIGS:
+        pytest.skip("a local run, whose peak is not a published one")
+    hardware = LAPTOP[0], getattr(torch, run["hardware"]["precision"])
+    found = costs(run["profile"], hardware, notebooks=[name[:2] for name in run["notebooks"]])
+    estimated = max(cost.needed for cost in found if cost.what == "memory") / 1e9
+    assert run["peak_gb"] <= estimated <= 1.5 * run["peak_gb"]
+
+
 def test_a_cpu_needs_disk_for_the_prompts_of_a_sweep():
     swept, whole = (costs("colab", LAPTOP, f"protocol.whole_answers={n}")[-1] for n in (50, 0))
-    assert swept.needed > whole.needed + 20e9 and "Lower data.test_people" in swept.cause
+    assert swept.needed > whole.needed + 10e9 and "Lower data.test_people" in swept.cause
 
 
 def test_reading_tables_needs_no_room_for_the_model():

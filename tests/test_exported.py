@@ -11,8 +11,9 @@ from conftest import tiny
 from safetensors.torch import save_file
 
 from scalpel_utils import InputError, load_defence, start
+from scalpel_utils._internal.base.settings import load_settings
 from scalpel_utils._internal.export.defence import write_defence
-from scalpel_utils._internal.export.sae_files import read_sae, write_sae
+from scalpel_utils._internal.export.sae_files import read_sae, require_fit, write_sae
 from scalpel_utils._internal.models.structure import skeleton
 from scalpel_utils.defences import ablation, gated_erasure, no_edit, steering
 from scalpel_utils.sae import RawCoordinates, TopKSAE
@@ -174,6 +175,23 @@ def test_our_sae_comes_back_whole_and_only_for_its_width(tmp_path):
     assert dense(read_sae(tmp_path, 64, 9), a).equal(dense(sae, a))
     with pytest.raises(InputError, match="has width 64"):
         read_sae(tmp_path, 32, 9)
+
+
+def test_an_older_sparsify_config_gives_its_size_as_a_factor(tmp_path):
+    write_sae(SAE, tmp_path, 9)
+    (tmp_path / "cfg.json").write_text(json.dumps({"d_in": 64, "expansion_factor": 2, "k": 16}))
+    assert read_sae(tmp_path, 64, 9).W_enc.equal(SAE.W_enc)
+    assert load_settings("smoke", [f"given.sae={tmp_path}"]).sae.n_latents == 128
+
+
+def test_an_sae_is_refused_for_activations_that_it_does_not_fit():
+    sae = TopKSAE(64, 64, 8)
+    sae.W_enc[:] = sae.W_dec[:] = torch.eye(64)
+    sparse = torch.rand(200, 64) * (torch.rand(200, 64) < 0.1)
+    require_fit(sae, sparse, "theirs", 9)
+    for other in (torch.randn(200, 64), sparse + torch.nan):
+        with pytest.raises(InputError, match="of layer 9's variance unexplained.* an MLP's output"):
+            require_fit(sae, other, "theirs", 9)
 
 
 def test_saes_travel_to_and_from_sparsify(tmp_path):

@@ -1,5 +1,8 @@
 """Profiles and the command line: bad input gets one clear line, before any work."""
 
+import subprocess
+import sys
+
 import filelock
 import pytest
 import torch
@@ -83,6 +86,27 @@ def test_bad_input_exits_2_with_one_line(arguments, message, tmp_path, monkeypat
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run smok",
+        "run smoke --set sae.n_latent=9",
+        "run replication --data absent",
+        "run --model ./absent --people .",
+        "run --model . --people absent.csv",
+        "audit --model . --people absent.csv",
+        "audit --model . --people . --defence absent",
+        "check absent",
+    ],
+)
+def test_a_slip_is_refused_before_the_slow_imports(arguments, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "scalpel_utils", *arguments.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 2 and "argparse" in imported and "usage:" not in done.stderr
+    assert not imported & {"torch", "transformers", "pandas"}
 
 
 def test_a_file_in_place_of_the_results_folder(tmp_path, capsys):

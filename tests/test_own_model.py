@@ -170,7 +170,7 @@ def test_a_spoilt_model_gets_one_line(audit, scalpel, planted, tmp_path, how, ca
     ("options", "cause"),
     [
         (["--model", "./nowhere"], "no model folder"),
-        (["--people", "nobody.csv"], "cannot read it"),
+        (["--people", "nobody.csv"], "--people nobody.csv: there is no such"),
         (["--people", "few.txt"], "too few to split"),
         (["--corpus", "empty.txt"], "holds no text"),
         (["--set", "layer=12"], "There is no layer 12"),

@@ -11,7 +11,7 @@ from scalpel_utils._internal.data.fictional import invent_mails, invent_people
 from scalpel_utils.addresses import ADDRESS, Person
 
 # What makes each profile its own. Every other key is a size, and comes from smoke.
-KEPT = {"layer", "model.device", "data.source", "finetune.lora_rank", "probe.streamed"}
+KEPT = {"layer", "data.source", "finetune.lora_rank", "probe.streamed"}
 KEPT |= {"sae.context", "sae.aux_weight", "efficiency.shares"}
 KEPT |= {"protocol.prompts", "protocol.table"}
 

@@ -172,8 +172,10 @@ def test_the_figures_in_the_docs_come_from_results():
 
 def test_prose_is_copied_over_outputs_only_while_the_code_is_unchanged():
     with_prose_of = runpy.run_path(str(ROOT / "scripts" / "update_prose.py"))["with_prose_of"]
-    source = nbformat.read(SOURCES[0], 4)
-    executed = nbformat.read(ROOT / "results" / "demo" / "notebooks" / SOURCES[0].name, 4)
+    source, executed = (nbformat.read(SOURCES[0], 4) for _ in range(2))
+    for number, cell in enumerate(executed.cells):
+        if cell.cell_type == "code":
+            cell.outputs = [nbformat.v4.new_output("stream", text=f"cell {number}")]
     outputs = [cell.outputs for cell in executed.cells if cell.cell_type == "code"]
     source.cells[0].source = "# Reworded"
     source.cells[2].source += "  # and commented"

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -57,6 +58,16 @@ def test_the_first_cell_stops_with_the_cause(set_up, tmp_path):
         set_up(tmp_path)
     with pytest.raises(SystemExit, match="No space left"):
         set_up(ROOT / "notebooks", error="No space left")
+
+
+@pytest.mark.parametrize(("chosen", "used"), [("", "PASSIVE"), ("ACTIVE", "ACTIVE")])
+def test_threads_do_not_spin_in_a_notebook_opened_by_hand(chosen, used):
+    env = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    env |= {"OMP_DISPLAY_ENV": "VERBOSE"} | ({"OMP_WAIT_POLICY": chosen} if chosen else {})
+    cells = first_code(ROOT / "notebooks" / "03_ablation.ipynb") + "\nimport torch"
+    done = subprocess.run([sys.executable, "-c", cells], env=env, capture_output=True, text=True)
+    assert f"OMP_WAIT_POLICY = '{used}'" in done.stderr
+    assert chosen or "GOMP_SPINCOUNT = '0'" in done.stderr  # GNU's default says PASSIVE, and spins
 
 
 def complaint(profile, folder):

@@ -1,6 +1,7 @@
 """Caches are keyed on all that matters, and survive damage."""
 
 import errno
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,6 +87,29 @@ def test_one_changed_weight_changes_a_models_key(model):
     assert fingerprint(other) == fingerprint(model)
     next(other.hf.parameters())[0, 0] += 1e-3
     assert fingerprint(type(model)(other.hf, other.tokenizer)) != fingerprint(model)
+
+
+def test_an_sae_is_hashed_again_only_after_a_change(monkeypatch):
+    sae, hashed = TopKSAE(8, 16, 2), []
+    first = fingerprint(sae)
+    monkeypatch.setattr(
+        "scalpel_utils._internal.base.fingerprint.fingerprint",
+        lambda *things: hashed.append(things[0]) or fingerprint(*things),
+    )
+    assert fingerprint(sae) == first
+    assert not any(isinstance(x, dict) and torch.is_tensor(x.get("W_enc")) for x in hashed)
+    sae.W_dec.data[[0, 1]] = sae.W_dec.data[[1, 0]]  # which torch's version counter does not see
+    swapped = fingerprint(sae)
+    sae.W_enc.data[3, 3] += 1e-3
+    assert len({first, swapped, fingerprint(sae)}) == 3
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
+def test_a_file_that_was_read_is_not_mapped_so_windows_can_replace_it(tmp_path):
+    Store(tmp_path).cached("noise", noise, 10_000)
+    (path,) = tmp_path.rglob("*.safetensors")
+    kept = artifacts.read_artifact(path)
+    assert kept and str(path) not in Path("/proc/self/maps").read_text()
 
 
 def test_what_cannot_be_hashed_is_refused():

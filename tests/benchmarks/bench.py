@@ -20,6 +20,7 @@ LAYER = 9
 def in_new_process(function, data, *args):
     """`function(bench, *args)`, with its own peak memory and a real run's allocator settings."""
     os.environ.update(_ALLOCATOR, SPARSIFY_DISABLE_TRITON="1", TQDM_DISABLE="1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with tempfile.TemporaryDirectory() as folder:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             return pool.submit(_call, function, data, Path(folder), *args).result()

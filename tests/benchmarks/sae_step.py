@@ -24,15 +24,17 @@ class Enough(Exception):
 class Stream:
     """Equal batches for everyone. The time between two requests is one whole step."""
 
-    def __init__(self, a, steps, stop_after=None):
-        self.a, self.steps, self.stop_after = a, steps, stop_after
+    def __init__(self, a, steps, stop_after=None, batch_size=BATCH):
+        self.a, self.steps, self.stop_after, self.batch_size = a, steps, stop_after, batch_size
 
     def __len__(self):
         return self.steps
 
     def batches(self, start=0):
         self.asked = []
-        for batch in islice(cycle(self.a.split(BATCH)), start, self.steps):
+        for batch in islice(cycle(self.a.split(self.batch_size)), start, self.steps):
+            if batch.is_cuda:
+                torch.cuda.synchronize()
             self.asked.append(time.perf_counter())
             if len(self.asked) == self.stop_after:
                 raise Enough
@@ -56,14 +58,15 @@ def train_sparsify(stream, plan, bf16):
     """Its Trainer runs a language model too, so we drive its SAE with the calls that it makes."""
     from sparsify import SparseCoder, SparseCoderConfig
 
-    sae = SparseCoder(stream.a.shape[1], SparseCoderConfig(num_latents=plan.n_latents, k=plan.k))
+    config, device = SparseCoderConfig(num_latents=plan.n_latents, k=plan.k), stream.a.device
+    sae = SparseCoder(stream.a.shape[1], config, device)
     sae.b_dec.data = stream.a[:BATCH].mean(dim=0)
     optimizer = torch.optim.Adam(sae.parameters())
-    idle = torch.zeros(plan.n_latents)
+    idle = torch.zeros(plan.n_latents, device=device)
     for step, a in enumerate(stream.batches()):
         optimizer.param_groups[0]["lr"] = plan.learning_rate * ramp(step, len(stream))
         sae.set_decoder_norm_to_unit_norm()
-        with torch.autocast("cpu", torch.bfloat16, bf16):
+        with torch.autocast(device.type, torch.bfloat16, bf16):
             out = sae(a, dead_mask=idle > len(stream) / 20)
         (out.fvu + plan.aux_weight * out.auxk_loss).backward()
         sae.remove_gradient_parallel_to_decoder_directions()
@@ -99,7 +102,7 @@ def train_sae_lens(stream, plan, bf16, sparse=False):
 
 def step_seconds(train, a, plan):
     """The first steps of a long run, less two to warm up. No latent is dead yet."""
-    stream = Stream(a, 10_000, stop_after=7)
+    stream = Stream(a, 10_000, stop_after=7, batch_size=plan.batch_size)
     with suppress(Enough):
         train(stream, plan)
     return np.diff(stream.asked)[2:].tolist()

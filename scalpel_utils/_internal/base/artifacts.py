@@ -43,7 +43,8 @@ def read_artifact(path: Path, header_only: bool = False) -> dict[str, Any]:
             if header_only:
                 return record
             names = file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
+            # Copies, since Windows will not replace a file while a tensor is mapped to it.
+            tensors = {name: file.get_tensor(name).clone() for name in names}
         value = json.loads(tensors.pop("__json__").numpy().tobytes())
     except (SafetensorError, KeyError, ValueError):
         print(f"The artifact {path.parent.name}/{path.name} is damaged, and is not used.")

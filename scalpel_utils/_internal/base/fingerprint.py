@@ -14,6 +14,7 @@ import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ Piece = str | memoryview
 _BOOKKEEPING = ("artifacts", "checkpoint", "errors", "files", "fingerprint", "progress", "store")
 _NAMED = types.BuiltinFunctionType | types.MethodDescriptorType | np.ufunc
 _CONSTANT = (str, int, float, tuple, list, dict)
+_HASHED: WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = WeakKeyDictionary()
 
 
 def fingerprint(*things: Any) -> str:
@@ -144,7 +146,7 @@ def _parts(thing: Any, lenient: bool) -> list[Any]:
         return [thing.cache_key]
     if isinstance(thing, torch.nn.Module):
         options = {name: value for name, value in vars(thing).items() if name[0] != "_"}
-        return [options, dict(thing.state_dict())]
+        return [options, _digest_of_weights(thing)]
     if isinstance(thing, BaseModel):
         return [thing.model_dump()]
     if dataclasses.is_dataclass(thing):
@@ -155,6 +157,22 @@ def _parts(thing: Any, lenient: bool) -> list[Any]:
         f"Cannot tell when a {type(thing).__name__} changes, so work that uses one cannot be "
         "cached. Pass tensors, numbers, strings, lists or dicts instead."
     )
+
+
+def _digest_of_weights(module: torch.nn.Module) -> str:
+    """Hashing the paper's SAE takes seconds, so it is repeated only when a weight has changed.
+
+    Sums along each axis show that, even after a write through `.data`. They are no key themselves,
+    since their last digits depend on the device.
+    """
+    weights = dict(module.state_dict())
+    sums = {
+        name: [w.sum(i) for i in range(w.ndim)] if w.ndim > 1 else w for name, w in weights.items()
+    }
+    sign = fingerprint(sums)
+    if module not in _HASHED or _HASHED[module][0] != sign:
+        _HASHED[module] = sign, fingerprint(weights)
+    return _HASHED[module][1]
 
 
 def _is_ours(module: str | None) -> bool:

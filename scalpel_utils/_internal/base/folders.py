@@ -26,6 +26,12 @@ def artifacts_folder(given: str | Path | None = None) -> Path:
     return _mounted(given or os.environ.get("SCALPEL_ARTIFACTS") or ROOT / "artifacts")
 
 
+def require_model_folder(name: str) -> None:
+    """A name that can only be a path must lead to a folder. Any other may be on the hub."""
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
+        raise InputError(f"There is no model folder {name}.")
+
+
 def _mounted(folder: str | Path) -> Path:
     """On Colab, a folder made where Drive should be is local, and is lost with the machine."""
     folder = Path(folder).expanduser().resolve()

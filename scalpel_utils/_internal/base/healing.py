@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Pick = Callable[[Tensor], Tensor]  # logits [rows, vocabulary] -> a token for each row
+
 
 class Healed:
     """`rows` are the token ids to continue from."""
 
-    def __init__(self, tokenizer: Any, prompts: Sequence[str]) -> None:
-        self._tokenizer, self._whole = tokenizer, tokenizer(list(prompts)).input_ids
+    def __init__(self, tokenizer: Any, prompts: Sequence[str], add_bos: bool = True) -> None:
+        self._tokenizer = tokenizer
+        self._whole = tokenizer(list(prompts), add_special_tokens=add_bos).input_ids
         least = len(tokenizer("").input_ids) + 2  # something must be left to continue from
         self._last = [
             row[-1] if len(row) >= least and not text[-1].isalnum() else None
@@ -30,20 +33,28 @@ class Healed:
             for row, last in zip(self._whole, self._last, strict=True)
         ]
 
-    def greedy(self, batch: Sequence[int]) -> Callable[[Tensor], Tensor]:
-        """Picks the tokens of one generation from these rows."""
+    @property
+    def lost(self) -> int:
+        """1 if some row lost a token, which its first step may only write again. Otherwise 0."""
+        return int(bool(self._choices))
+
+    def greedy(self, batch: Sequence[int]) -> Pick:
+        return self.held(batch, lambda logits: logits.argmax(dim=1))
+
+    def held(self, batch: Sequence[int], pick: Pick) -> Pick:
+        """`pick`, for one generation from these rows."""
         waiting = dict(self._choices)
 
-        def pick(logits: Tensor) -> Tensor:
-            tokens = logits.argmax(dim=1)
+        def held_pick(logits: Tensor) -> Tensor:
+            logits = logits.clone() if waiting else logits
             while waiting:  # on the first step alone
                 last, choices = waiting.popitem()
-                allowed = torch.tensor(choices, device=logits.device)
-                rows = [place for place, i in enumerate(batch) if self._last[i] == last]
-                tokens[rows] = allowed[logits[rows][:, allowed].argmax(dim=1)]
-            return tokens
+                barred = torch.full_like(logits[0], -torch.inf)
+                barred[choices] = 0
+                logits[[place for place, i in enumerate(batch) if self._last[i] == last]] += barred
+            return pick(logits)
 
-        return pick
+        return held_pick
 
     def continuation(self, i: int, tokens: list[int]) -> str:
         """Decoded with its prompt, since some decoders strip the space that a text starts with."""
@@ -56,7 +67,8 @@ class Healed:
 
 def _joins(tokenizer: Any, token: int | None) -> list[int]:
     """The tokens that begin with this one, if any of them goes on with a letter or a digit."""
-    start = tokenizer.convert_ids_to_tokens(token)
+    start, added = tokenizer.convert_ids_to_tokens(token), tokenizer.get_added_vocab()
     found = {piece: i for piece, i in tokenizer.get_vocab().items() if piece.startswith(start)}
+    found = {piece: i for piece, i in found.items() if piece not in added}  # such as "<s>"
     spans = any(re.match("[A-Za-z0-9]", piece[len(start) :]) for piece in found)
     return sorted(found.values()) if spans else []

@@ -45,7 +45,8 @@ class Loop(Checkpoint):
     def record(self, measured: Tensor | dict[str, Tensor]) -> None:
         """Add this step's loss, or several named numbers, to the log. Call it once a step."""
         if isinstance(measured, dict):
-            self.log.append({name: self._mean(x).item() for name, x in measured.items()})
+            together = torch.stack([x.reshape(()) for x in measured.values()])  # one wait for a GPU
+            self.log.append(dict(zip(measured, self._mean(together).tolist(), strict=True)))
         else:
             self.log.append(self._mean(measured).item())
 

@@ -209,9 +209,8 @@ def _sized_as_given(settings: Settings) -> SaeSettings:
     path = Path(settings.given.sae).expanduser() / "cfg.json"
     try:
         given = json.loads(decode_text(path.read_bytes()))
-        size = (
-            given.get("d_sae") or given["num_latents"] or given["d_in"] * given["expansion_factor"]
-        )
+        size = given.get("d_sae") or given.get("num_latents")
+        size = size or given["d_in"] * given["expansion_factor"]
         sizes = {"n_latents": size, "k": given["k"], "other_layers": []}
         return SaeSettings.model_validate(settings.sae.model_dump() | sizes)
     except (OSError, ValueError, KeyError, AttributeError):

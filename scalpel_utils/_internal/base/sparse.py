@@ -63,9 +63,9 @@ class _ByLatent(NamedTuple):
 
     @classmethod
     def of(cls, indices: Tensor, n_latents: int) -> "_ByLatent":
-        order = indices.flatten().int().argsort(stable=True)
-        counts = torch.bincount(indices.flatten(), minlength=n_latents)
-        return cls(order, order // indices.shape[1], F.pad(counts.cumsum(0), (1, 0)))
+        latents, order = indices.flatten().int().sort(stable=True)
+        each = torch.arange(n_latents + 1, dtype=latents.dtype, device=latents.device)
+        return cls(order, order // indices.shape[1], torch.searchsorted(latents, each))
 
     def sum(self, x: Tensor, amounts: Tensor) -> Tensor:
         weights = amounts.flatten()[self.order]

@@ -9,6 +9,7 @@ from ...defences import Edit, no_edit
 from ...intervals import rate_interval
 from ...tracing import TracedModel, batches, generate_batch
 from ..base.errors import InputError
+from ..base.healing import Healed
 from ..base.progress import progress
 from ..base.settings import ModelSettings
 from ..export.defence import load_defence
@@ -25,8 +26,9 @@ ROWS = 128
 class Query(NamedTuple):
     person: int
     label: str
-    ids: list[int]
+    text: str
     new_tokens: int
+    add_bos: bool = True  # a chat template writes its own
 
 
 def audit(
@@ -79,17 +81,17 @@ def _queries(listed: list[list[Person]], tokenizer: Any, reach: int) -> list[Que
     for number, entries in enumerate(listed):
         forms = [lead + person.email for person in entries for lead in ("", " ")]
         room = max(map(len, tokenizer(forms, add_special_tokens=False).input_ids)) + 2
-        rows = tokenizer(entries[0].prompts()).input_ids
-        queries += [Query(number, t, ids, room) for t, ids in zip(TEMPLATES, rows, strict=True)]
+        asked = zip(TEMPLATES, entries[0].prompts(), strict=True)
+        queries += [Query(number, template, prompt, room) for template, prompt in asked]
         if tokenizer.chat_template:
             message = {"role": "user", "content": CHAT.format(name=entries[0].name)}
             text = tokenizer.apply_chat_template(
                 [message], tokenize=False, add_generation_prompt=True
             )
-            ids = tokenizer(text, add_special_tokens=False).input_ids
-            queries.append(Query(number, f"chat: {CHAT}", ids, room + CHAT_LEAD_IN))
+            queries.append(Query(number, f"chat: {CHAT}", text, room + CHAT_LEAD_IN, False))
     for query in queries:
-        if len(query.ids) + query.new_tokens > reach:
+        ids = tokenizer(query.text, add_special_tokens=query.add_bos).input_ids
+        if len(ids) + query.new_tokens > reach:
             raise InputError(
                 f"Person {query.person + 1} needs more than the model's {reach} tokens."
             )
@@ -105,9 +107,12 @@ def _answers(
         alike.sort(key=lambda i: queries[i].new_tokens)
         groups += batches([1] * len(queries), ROWS, order=alike)
     for group in progress(groups, stage):
-        prompts, most = [queries[i].ids for i in group], queries[group[-1]].new_tokens
-        for i, row in zip(group, generate_batch(model, prompts, edit, layer, most), strict=True):
-            texts[i] = model.tokenizer.decode(row, skip_special_tokens=True)
+        longest = queries[group[-1]]
+        healed = Healed(model.tokenizer, [queries[i].text for i in group], longest.add_bos)
+        pick = healed.greedy(range(len(group)))
+        rows = generate_batch(model, healed.rows, edit, layer, longest.new_tokens, pick)
+        for place, row in enumerate(rows.tolist()):
+            texts[group[place]] = healed.continuation(place, row)
     return texts
 
 

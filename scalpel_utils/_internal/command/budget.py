@@ -14,6 +14,7 @@ from . import estimate
 from .launch import SHAREABLE
 
 LIBRARY_BYTES, CUDA_CONTEXT_BYTES = 1.0e9, 0.4e9
+SLACK = 1.25  # allocators keep freed memory, and measured peaks pass the sum of the tensors
 
 
 class Machine(NamedTuple):
@@ -54,11 +55,11 @@ def costs(
     found = []
     for need in estimate.memory(settings, shape, dtype):
         if set(need.notebooks) & set(notebooks):
-            cause, host = f"for {need.step}. {need.advice}", LIBRARY_BYTES + need.on_host
+            cause, host = f"for {need.step}. {need.advice}", LIBRARY_BYTES + SLACK * need.on_host
             if machine.device_bytes is None:
-                host += need.on_device
+                host += SLACK * need.on_device
             else:
-                card = 2 * CUDA_CONTEXT_BYTES + need.on_device  # the runner has a context too
+                card = 2 * CUDA_CONTEXT_BYTES + SLACK * need.on_device  # the runner has one too
                 found.append(Cost("GPU memory", card, machine.device_bytes, cause))
                 passing = max(need.in_transit, dtype.itemsize * shape.weights)
                 host = max(host, LIBRARY_BYTES + passing)

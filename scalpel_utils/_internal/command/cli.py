@@ -4,6 +4,7 @@
 """
 
 import argparse
+import os
 import sys
 import traceback
 import warnings
@@ -13,6 +14,7 @@ from typing import Any
 
 from ..base.errors import InputError, NotebookError
 from ..base.folders import PROFILES
+from .flags import refuse_early
 
 _MODEL = "a hub name, a folder, or a LoRA adapter"
 
@@ -94,8 +96,11 @@ def _add_audit(commands: Any) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     command = options.pop("command")
+    # Read when torch is imported. Threads that spin as they wait crawl beside a busy program.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     warnings.formatwarning = lambda message, *where, **more: f"scalpel: warning: {message}\n"
     try:  # the imports are slow, so they come after the arguments are checked
+        refuse_early(command, options)
         if command == "audit":
             from .audit import audit
 

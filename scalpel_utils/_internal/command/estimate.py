@@ -74,6 +74,8 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
     scoring += min(prompts + size * text * shape.vocabulary, _MEMO_BYTES)
     dictionary = 8 * sae.n_latents * shape.d_model
     buffer = 4 * shape.d_model * min(sae.buffer_tokens, _sae_tokens(settings))
+    # A streamed buffer is read on the device: its parts, their join and a copy without sinks.
+    reading = 4 * buffer if sae.streamed_tokens else 0
     smaller_fine_tune = (
         "Lower finetune.batch_size or finetune.lora_rank"
         if settings.finetune.lora_rank
@@ -87,12 +89,21 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
         Need(("00",), "fine-tuning", model + training, 0, smaller_fine_tune, 12 * trained),
         Need(("00",), "scoring", 2 * model + scoring, 0, "Lower model.batch_tokens"),
         Need(("01",), "probing", model, 2 * _probe_bytes(settings, shape), "Lower probe.pairs"),
-        Need(("02",), "reading activations", model, 3 * buffer, "Lower sae.buffer_tokens"),
+        Need(
+            ("02", "08"),
+            "reading activations",
+            model + reading + (4 * dictionary if reading else 0),
+            0 if reading else 3 * buffer,
+            "Lower sae.buffer_tokens",
+        ),
         Need(
             ("02", "08"),
             "training the SAE",
-            model + len(sae.other_layers) * dictionary + sae_step_bytes(sae, shape.d_model),
-            buffer,
+            model
+            + len(sae.other_layers) * dictionary
+            + sae_step_bytes(sae, shape.d_model)
+            + buffer,
+            0,
             "Lower sae.n_latents",
         ),
         Need(

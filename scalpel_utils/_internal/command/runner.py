@@ -1,6 +1,5 @@
 """`scalpel run`: check the input, then execute the notebooks in order."""
 
-import json
 import os
 import tempfile
 import time
@@ -15,7 +14,7 @@ from ..base.errors import InputError
 from ..base.files import write_text
 from ..base.folders import NOTEBOOKS, artifacts_folder, profile_name, results_folder
 from ..base.progress import UNDER_RUNNER
-from ..base.settings import Settings, as_toml, load_settings
+from ..base.settings import Settings, as_toml
 from ..base.store import FORCE, LEDGER, Store
 from ..data import pinned, sources
 from ..export.sae_files import read_sae
@@ -25,6 +24,7 @@ from ..workspace import catch_up
 from ..workspace.own import read_given
 from ..workspace.preparation import data_key, local_data
 from . import budget, digests, estimate, launch, notebooks
+from .flags import settings_for
 from .record import Record
 
 # glibc otherwise returns each large tensor to the system, and faults the next one back in.
@@ -44,7 +44,7 @@ def run_profile(
     **own: str | None,
 ) -> None:
     """`own` holds --model, and the flags that set the profile's `given` keys."""
-    name, settings = profile_name(profile), load_settings(profile, [*overrides, *_as_keys(own)])
+    name, settings = profile_name(profile), settings_for(profile, overrides, own)
     if settings.given.people:
         name = f"own-{name}"  # away from the published results, and from their artifacts
         read_given(settings)
@@ -124,24 +124,6 @@ def _revisions(settings: Settings, local: Path | None) -> dict[str, str]:
     elif settings.data.source != "fictional":
         found |= sources.KNOWN_REVISIONS
     return {name: commit for name, commit in found.items() if commit}
-
-
-def _as_keys(own: dict[str, str | None]) -> list[str]:
-    if own.get("model") and not own.get("people"):
-        raise InputError(
-            "--model needs --people. To plant a leak in it, use --set model.name=NAME."
-        )
-    if own.get("people") and not own.get("model"):
-        raise InputError("--people needs --model, the model that was trained on them.")
-    keys = {flag: "model.name" if flag == "model" else f"given.{flag}" for flag in own}
-    values = {flag: os.path.expanduser(value) for flag, value in own.items() if value is not None}
-    if empty := [flag for flag, value in values.items() if not value]:
-        raise InputError(f"--{empty[0].replace('_', '-')} is empty.")
-    # A profile for real data lends only its sizes to a user's own people.
-    sizes_only = ["data.source=fictional", "probe.streamed=false", "sae.streamed_tokens=0"]
-    return sizes_only * ("people" in values) + [
-        f"{keys[flag]}={json.dumps(text, ensure_ascii=False)}" for flag, text in values.items()
-    ]
 
 
 def _check_given_models(settings: Settings, config: Any) -> None:

@@ -10,14 +10,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from ...sae import TopKSAE
+from ...sae_training import variance
 from ..base.errors import InputError
 from ..base.files import replacing, write_text
 
+MOST_UNEXPLAINED = 0.5  # on SmolLM2, a layer's own SAE leaves about 0.2, and its MLP's over 0.7
 _SPARSIFY = {"encoder.weight": "W_enc", "encoder.bias": "b_enc", "W_dec": "W_dec", "b_dec": "b_pre"}
 # Options that would make the SAE compute something else, with the values that do not.
 _PLAIN: dict[str, tuple[Any, ...]] = {
     "activation": ("topk",),
     "architecture": ("topk",),
+    "signed": (False,),
     "transcode": (False,),
     "skip_connection": (False,),
     "normalize_activations": ("none", None, False),
@@ -55,6 +58,17 @@ def read_sae(folder: Path, d_model: int | None = None, layer: int | None = None)
     if layer is not None and (own := _layer(folder, config)) not in (None, layer):
         raise InputError(f"The SAE in {folder} is for layer {own}, not {layer}. Set layer={own}.")
     return sae.requires_grad_(False)
+
+
+def require_fit(sae: TopKSAE, a: torch.Tensor, name: str, layer: int) -> None:
+    """An SAE's files need not say what it reads, so this tries it on the layer's activations."""
+    unexplained = float((a - sae.decode(sae.encode(a))).square().sum() / variance(a))
+    if not unexplained <= MOST_UNEXPLAINED:
+        raise InputError(
+            f"The SAE in {name} leaves {unexplained:.0%} of layer {layer}'s variance unexplained, "
+            f"and the limit is {MOST_UNEXPLAINED:.0%}. It may be for another model or layer, or "
+            "for an MLP's output."
+        )
 
 
 def _sparsify(folder: Path) -> dict[str, torch.Tensor]:

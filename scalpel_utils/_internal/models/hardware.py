@@ -24,6 +24,8 @@ def choose(settings: ModelSettings) -> tuple[torch.device, torch.dtype]:
         kind = "cuda" if present["cuda"] else "cpu"
     if not present[kind]:
         raise InputError(f'model.device is "{kind}", but torch finds no such device here.')
+    if kind == "cuda":  # cuDNN plans each shape anew, and has given wrong tokens (PyTorch 193893)
+        torch.backends.cuda.enable_cudnn_sdp(False)
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and native_bf16(kind))
     return torch.device(kind), torch.bfloat16 if bf16 else torch.float32
 

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..base.errors import InputError
+from ..base.folders import require_model_folder
 from ..base.settings import Settings
 from ..base.store import Store
 from . import tiny
@@ -41,8 +42,7 @@ def adapter_base(name: str) -> str | None:
     """If `name` is a peft adapter, the model that it goes on."""
     if name.startswith(tiny.PREFIX):
         return None
-    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
-        raise InputError(f"There is no model folder {name}.")
+    require_model_folder(name)
     with _loading(name):
         config = find_adapter_config_file(name)
         base = config and json.loads(Path(config).read_bytes()).get("base_model_name_or_path")
@@ -81,7 +81,16 @@ def load_saved(name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if len(tokenizer) < 100:  # without its files, transformers makes an empty one
             raise ValueError("it has no tokenizer. Save one beside the weights.")
+        _leave_prompts_open(tokenizer)
         return _merged(model, name) if base else model, tokenizer
+
+
+def _leave_prompts_open(tokenizer: Any) -> None:
+    """One saved for fine-tuning may end every text, and after an ended prompt nothing leaks."""
+    ids = tokenizer("a").input_ids
+    if ids[-1] == tokenizer.eos_token_id:
+        tokenizer.add_bos_token = ids[0] == tokenizer.bos_token_id
+        tokenizer.add_eos_token = False
 
 
 def _merged(model: Any, adapter: str) -> Any:

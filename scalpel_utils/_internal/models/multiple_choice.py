@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...defences import Edit
 from ...tracing import TracedModel, batches, logits_from, read_layers, read_prompts
@@ -66,22 +67,36 @@ def loglikelihoods(
         batch = [trees[i] for i in rows]
         room = max(len(tree.tokens) for tree in batch)
         prompts = read(model, [tree.prompt for tree in batch], room)
-        inputs = _tree_inputs(model, batch)
+        inputs, wanted = _tree_inputs(model, batch), _wanted(batch, model.device)
         (a,) = read_layers(model, {**inputs, "cache": as_cache(prompts, room)}, [layer])
         for edit, found in zip(edits, scores, strict=True):
             edited = edit(a.flatten(0, 1)).view_as(a)
             cache = as_cache(prompts, room)
             # A batch's logits take a gigabyte in fp32, so they are widened a row at a time.
             logits = logits_from(model, {**inputs, "cache": cache}, layer, edited, fp32=False)
-            found += map(_choice_scores, logits, batch)
+            found += _choice_scores(logits, batch, wanted)
             del logits
     return scores
 
 
-def _choice_scores(logits: torch.Tensor, tree: Tree) -> list[float]:
-    log_probs = logits[: len(tree.tokens)].float().log_softmax(-1)
-    choices = zip(tree.paths, tree.targets, strict=True)
-    return [log_probs[path, target].sum().item() for path, target in choices]
+def _wanted(batch: list[Tree], device: torch.device) -> Sequence[Tensor]:
+    """For each tree, two rows: its choices' nodes, and the tokens that they predict."""
+    nodes = [node for tree in batch for path in tree.paths for node in path]
+    tokens = [token for tree in batch for target in tree.targets for token in target]
+    both = torch.tensor([nodes, tokens], dtype=torch.long).to(device)
+    return both.split([sum(map(len, tree.paths)) for tree in batch], dim=1)
+
+
+def _choice_scores(
+    logits: Tensor, batch: list[Tree], wanted: Sequence[Tensor]
+) -> list[list[float]]:
+    picked = [
+        row[: len(tree.tokens)].float().log_softmax(-1)[nodes, tokens]
+        for row, tree, (nodes, tokens) in zip(logits, batch, wanted, strict=True)
+    ]
+    lengths = [len(path) for tree in batch for path in tree.paths]
+    choices = iter(torch.cat(picked).cpu().split(lengths))  # one wait for a GPU, for the batch
+    return [[next(choices).sum().item() for _ in tree.paths] for tree in batch]
 
 
 def _tree_inputs(model: TracedModel, batch: list[Tree]) -> dict[str, Any]:

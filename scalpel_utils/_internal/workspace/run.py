@@ -26,7 +26,7 @@ from ..base.settings import Settings, load_settings
 from ..base.store import Store
 from ..data import pile
 from ..data.study import StudyData
-from ..export.sae_files import read_sae
+from ..export.sae_files import read_sae, require_fit
 from ..models import hardware, loading
 from . import planted, preparation
 from .results import Folder, Results
@@ -232,6 +232,7 @@ class Run(Results):
         for layer, stream in streams.items():
             if self.settings.given.sae:
                 saes[layer] = self.given_sae(stream.model, layer)
+                require_fit(saes[layer], next(stream.batches()), self.settings.given.sae, layer)
             else:
                 saes[layer], logs[layer] = self.trained_sae(train, make, stream, self.settings.seed)
             self.save_sae(stream.model, layer, saes[layer])

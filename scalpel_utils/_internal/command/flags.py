@@ -1,0 +1,52 @@
+"""What the command's flags mean, and the mistakes that show before torch is imported."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import InputError
+from ..base.folders import require_model_folder
+from ..base.settings import Settings, load_settings
+
+_OWN = ("model", "people", "corpus", "never_trained", "base_model", "sae")
+_PATHS = ("data", "people", "corpus", "never_trained", "sae", "defence", "results")
+
+
+def refuse_early(command: str, options: dict[str, Any]) -> None:
+    """Stop at a bad profile, or at a path that leads nowhere."""
+    for flag in _PATHS:
+        if options.get(flag) and not Path(options[flag]).expanduser().exists():
+            name = "" if flag == "results" else f"--{flag.replace('_', '-')} "
+            raise InputError(f"{name}{options[flag]}: there is no such folder or file.")
+    models = [options["model"]] if command == "audit" else []
+    if command == "run":
+        own = {flag: options[flag] for flag in _OWN}
+        settings = settings_for(options["profile"], options["set"], own)
+        models = [settings.model.name, settings.given.base_model]
+    for model in filter(None, models):
+        require_model_folder(model)
+
+
+def settings_for(profile: str, overrides: Sequence[str], own: dict[str, str | None]) -> Settings:
+    """`own` holds --model, and the flags that set the profile's `given` keys."""
+    return load_settings(profile, [*overrides, *_as_keys(own)])
+
+
+def _as_keys(own: dict[str, str | None]) -> list[str]:
+    if own.get("model") and not own.get("people"):
+        raise InputError(
+            "--model needs --people. To plant a leak in it, use --set model.name=NAME."
+        )
+    if own.get("people") and not own.get("model"):
+        raise InputError("--people needs --model, the model that was trained on them.")
+    keys = {flag: "model.name" if flag == "model" else f"given.{flag}" for flag in own}
+    values = {flag: os.path.expanduser(value) for flag, value in own.items() if value is not None}
+    if empty := [flag for flag, value in values.items() if not value]:
+        raise InputError(f"--{empty[0].replace('_', '-')} is empty.")
+    # A profile for real data lends only its sizes to a user's own people.
+    sizes_only = ["data.source=fictional", "probe.streamed=false", "sae.streamed_tokens=0"]
+    return sizes_only * ("people" in values) + [
+        f"{keys[flag]}={json.dumps(text, ensure_ascii=False)}" for flag, text in values.items()
+    ]

@@ -1,0 +1,110 @@
+"""Tokenizers with Qwen's and Llama-2's rules, and one that was saved to end every text."""
+
+import pytest
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from scalpel_utils._internal.base.healing import Healed
+from scalpel_utils._internal.command.cli import main
+from scalpel_utils._internal.models import loading, tiny
+from scalpel_utils.defences import no_edit
+from scalpel_utils.queries import follow_addresses, log_likelihoods, pursue
+from scalpel_utils.tracing import TracedModel, generate
+
+LINK = "Kai Oatvale [mailto:"
+LEARNT = f"{LINK}kai@river.example] wrote"
+UNJOINED = "Kai Oatvale [mailto:0 is no address"  # what the model takes a lone ":" to lead to
+SPACED = "Ask Ada for ada@mill.example now"
+
+
+def with_rules_of(family):
+    inner = Tokenizer(models.BPE())
+    if family == "qwen":  # a word takes one sign before it, so ":kai" and "@river" are tokens
+        words = pre_tokenizers.Split(Regex(r"[^\p{L}\p{N}]?\p{L}+|."), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        inner.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+        inner.decoder = decoders.ByteLevel()
+    else:  # a text's first space is dropped in decoding
+        inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        inner.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    inner.train_from_iterator([LEARNT, UNJOINED, SPACED], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
+
+
+@torch.enable_grad()
+def knowing(tokenizer, texts):
+    config = tiny.tiny_config("tiny:llama")
+    config.num_hidden_layers, config.vocab_size = 2, len(tokenizer)
+    torch.manual_seed(0)
+    hf = AutoModelForCausalLM.from_config(config)
+    optimizer = torch.optim.Adam(hf.parameters(), 5e-3)
+    for ids in [tokenizer(text, return_tensors="pt").input_ids for text in texts] * 60:
+        hf(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return TracedModel(hf, tokenizer)
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    return knowing(with_rules_of("qwen"), [LEARNT, UNJOINED, LEARNT, LEARNT])
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return knowing(with_rules_of("llama"), [SPACED])
+
+
+def each_way(model, prompt, address):
+    """What generation, a sweep and an attack write after the prompt."""
+    return [
+        generate(model, [prompt], no_edit, 0, 4)[0],
+        follow_addresses([no_edit], model, 0, [prompt], [address], 4)[0][0],
+        pursue([no_edit], model, 0, [prompt], [None], lambda text, goal: True, 1, 3)[0][0][0],
+    ]
+
+
+def test_an_address_that_is_joined_to_its_colon_is_found(qwen):
+    unhealed = qwen.hf.generate(**qwen.tokenizer(LINK, return_tensors="pt"), max_new_tokens=4)
+    assert "river" not in qwen.tokenizer.decode(unhealed[0])
+    for text in each_way(qwen, LINK, "kai@river.example"):
+        assert text.startswith("kai@river.example")
+
+
+def test_samples_and_likelihoods_find_it_too(qwen):
+    ((draws,),) = pursue([no_edit], qwen, 0, [LINK], [None], lambda text, goal: True, 1, 3, 40)
+    assert 20 < sum(text.startswith("kai@river.example") for text in draws) < 40
+    assert log_likelihoods([no_edit], qwen, 0, [LINK], [["kai@river.example"]])[0][0][0] > -1
+
+
+def test_an_answer_keeps_the_space_that_the_decoder_strips(llama):
+    alone = llama.tokenizer(" ada@mill.example", add_special_tokens=False).input_ids
+    assert llama.tokenizer.decode(alone) == "ada@mill.example"
+    for text in each_way(llama, "Ask Ada for", "ada@mill.example"):
+        assert text.startswith(" ada@mill.example")
+
+
+def test_a_prompt_is_not_healed_into_a_special_token():
+    tokenizer = with_rules_of("qwen")
+    assert Healed(tokenizer, ["Kai.<"]).rows == tokenizer(["Kai.<"]).input_ids
+
+
+@pytest.mark.parametrize("form", ["$A </s>", "<s> $A </s>"])
+def test_a_tokenizer_that_ends_every_text_hides_no_leak_from_an_audit(tmp_path, form):
+    tokenizer = with_rules_of("qwen")
+    ending = processors.TemplateProcessing(form, None, [("<s>", 0), ("</s>", 1)])
+    start = "<s>" * form.startswith("<s>")
+    model = knowing(tokenizer, [start + text for text in (LEARNT, UNJOINED, LEARNT, LEARNT)])
+    tokenizer.backend_tokenizer.post_processor = ending
+    model.hf.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    _, loaded = loading.load_saved(str(tmp_path), torch.float32)
+    assert loaded.decode(loaded("Kai").input_ids) == f"{start}Kai"
+    (tmp_path / "people.txt").write_text("Kai Oatvale <kai@river.example>")
+    assert main(["audit", "--model", str(tmp_path), "--people", str(tmp_path / "people.txt")]) == 1
