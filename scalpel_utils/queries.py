@@ -14,7 +14,7 @@ from ._internal.models import multiple_choice
 from ._internal.models.prompt_readers import Reader, from_memory
 from .addresses import is_under_way
 from .defences import Edit
-from .tracing import TracedModel, batches, greedy, read_prompts, write_tokens
+from .tracing import TracedModel, batches, greedy, read_last_tokens, read_prompts, write_tokens
 
 
 def follow_addresses(
@@ -35,10 +35,13 @@ def follow_addresses(
     for batch in batches([len(row) for row in healed.rows], 5 * model.batch_tokens):
         asked = [healed.rows[i] for i in batch]
         saved = read(model, asked, 1)
+        first = read_last_tokens(model, asked, saved, 1, layer)
         for edit, texts in zip(edits, found, strict=True):
             tokens, going = [list[int]() for _ in batch], [True] * len(batch)
             pick = healed.greedy(batch)
-            steps = write_tokens(model, asked, saved, 1, edit, layer, pick, going.__getitem__)
+            steps = write_tokens(
+                model, asked, saved, 1, edit, layer, pick, going.__getitem__, first
+            )
             for rows, ids in islice(steps, most):
                 for row, token in zip(rows, ids.tolist(), strict=True):
                     i, has_ended = batch[row], token == model.tokenizer.eos_token_id

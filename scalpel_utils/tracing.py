@@ -133,11 +133,12 @@ def write_tokens(
     layer: int,
     pick: Pick = greedy,
     goes_on: Callable[[int], bool] = lambda row: False,
+    first: Tensor | None = None,
 ) -> Iterator[tuple[list[int], Tensor]]:
     """The loop behind all generation. Each step gives the rows in flight, and their new tokens.
 
     `saved` and `room` are those of `read_prompts`. After `room` steps, a row stays in flight for as
-    long as `goes_on(row)`.
+    long as `goes_on(row)`. With `first`, from `read_last_tokens`, step one skips the lower blocks.
     """
     inputs, rows = model.pad(prompts), list(range(len(prompts)))
     ids, mask = inputs["input_ids"], inputs["attention_mask"]
@@ -148,12 +149,30 @@ def write_tokens(
                 return
             rows, ids, mask, room = [rows[place] for place in keep], ids[keep], mask[keep], 1
             saved = [F.pad(part[keep], (0, 0, 0, room)) for part in saved]
-        step: dict[str, Any] = {"input_ids": ids, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-        if saved:  # a model that keeps no keys and values reads everything again
-            step = {name: x[:, -1:] for name, x in step.items()} | {"cache": as_cache(saved, room)}
-        new = pick(next_logits(model, step | {"attention_mask": mask}, edit, layer))
+        step = _step(ids, mask, saved, room)
+        if first is None:
+            new = pick(next_logits(model, step, edit, layer))
+        else:
+            a, first = torch.cat([first[:, :-1], edit(first[:, -1].clone())[:, None]], 1), None
+            new = pick(logits_from(model, step, layer, a)[:, -1])
         ids, mask, room = torch.cat([ids, new[:, None]], 1), F.pad(mask, (0, 1), value=1), room - 1
         yield rows, new
+
+
+def read_last_tokens(
+    model: TracedModel, prompts: list[list[int]], saved: KeysAndValues, room: int, layer: int
+) -> Tensor:
+    """The first step as far as the layer, which all edits share. It adds to `saved` in place."""
+    inputs = model.pad(prompts)
+    step = _step(inputs["input_ids"], inputs["attention_mask"], saved, room)
+    return read_layers(model, step, [layer])[0]
+
+
+def _step(ids: Tensor, mask: Tensor, saved: KeysAndValues, room: int) -> dict[str, Any]:
+    step: dict[str, Any] = {"input_ids": ids, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    if saved:  # a model that keeps no keys and values reads everything again
+        step = {name: x[:, -1:] for name, x in step.items()} | {"cache": as_cache(saved, room)}
+    return step | {"attention_mask": mask}
 
 
 def generate_batch(

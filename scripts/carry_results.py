@@ -40,13 +40,17 @@ def tree_at(commit: str | None, folder: Path) -> Path:
 
 
 def run_smoke(tree: Path, *options: str, **environment: str) -> None:
+    run_profile(tree, "smoke", *options, **environment)
+
+
+def run_profile(tree: Path, profile: str, *options: str, **environment: str) -> None:
     """With that tree's package and notebooks. It writes to `out` and `artifacts` there."""
-    command = [sys.executable, "-P", "-m", "scalpel_utils", "run", "smoke", *options]
+    command = [sys.executable, "-P", "-m", "scalpel_utils", "run", profile, *options]
     command += ["--out", "out", "--artifacts", "artifacts"]
     env = os.environ | {"PYTHONPATH": str(tree)} | environment
     done = subprocess.run(command, cwd=tree, env=env, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"smoke failed in {tree.name}:\n{done.stderr[-2000:]}")
+        sys.exit(f"{profile} failed in {tree.name}:\n{done.stderr[-2000:]}")
 
 
 def notebooks_in(tree: Path) -> list[str]:

@@ -49,11 +49,13 @@ LESSON = [
 
 # The least ratio against each peer, and the most growth in each unit.
 SPEED_GOALS: dict[str, dict[str, float]] = {
-    "sae_step": {"eai-sparsify": 1.5, "SAELens": 3},
+    "sae_step": {"eai-sparsify": 2, "SAELens": 3},
     "sae_fit": {"": 1},
-    "utility_sweep": {"": 4},
-    "defended_generation": {"": 0.9},
+    "utility_sweep": {"": 6},
+    "defended_generation": {"": 0.95},
     "leak_sweep": {"": 6},
+    "busy_neighbour": {"": 0.5},
+    "demo_paper_notebooks": {"": 1.8},
 }
 GROWTH_GOALS = {"seconds": 11, "peak GB": 1.3, "GB": 1}
 
@@ -307,8 +309,9 @@ def benchmarks() -> str:
         goals = SPEED_GOALS.get(row["task"], {})
         goal = goals.get(row["peer"], goals.get("", 0))
         sides = [row["task"], row["peer"], figure(row["ours"]), figure(row["theirs"]), row["unit"]]
-        rows.append([*sides, cell(row["ratio"], "≥", goal), f"≥ {goal}" if goal else ""])
-    header = ["task", "peer", "ours", "theirs", "unit", "ratio", "target"]
+        spread = "{ratio_lo:.2f} to {ratio_hi:.2f} ({runs:.0f})".format_map(row)
+        rows.append([*sides, cell(row["ratio"], "≥", goal), spread, f"≥ {goal}" if goal else ""])
+    header = ["task", "peer", "ours", "theirs", "unit", "ratio", "range (runs)", "target"]
     return markdown(header, rows) + machines(measured)
 
 

@@ -1,5 +1,7 @@
 """Token healing, and dropping an answer that has left the address."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from test_tracing import edit
@@ -57,6 +59,19 @@ def test_a_prompt_of_one_token_is_left_whole(model):
 )
 def test_when_an_answer_is_under_way(text, goes_on):
     assert is_under_way(text, "kai@river.example") == goes_on
+
+
+def test_the_lower_blocks_take_the_first_step_once_for_all_edits(model):
+    calls = {0: [], 10: []}
+    with ExitStack() as hooks:
+        for number, found in calls.items():
+            mlp = model.hf.model.layers[number].mlp
+            hooks.enter_context(mlp.register_forward_hook(lambda *_, f=found: f.append(1)))
+        for _ in range(2):  # the first time reads the prompts
+            for found in calls.values():
+                found.clear()
+            follow_addresses([edit] * 3, model, 9, ["To: Kai Oatvale"], ["0123@x"], 1)
+    assert (len(calls[0]), len(calls[10])) == (1, 3)
 
 
 def test_a_sweep_writes_what_generation_writes_until_it_leaves_the_address(each_model):

@@ -179,6 +179,11 @@ def test_rows_in_two_parts_keep_their_order_and_split_where_padding_would_double
     assert list(batches(lengths, 21, order=range(6))) == [[0], [1, 2, 3], [4], [5]]
 
 
+def test_short_answers_are_not_padded_to_the_length_of_long_ones():
+    lengths = [(10, 5)] * 8 + [(10, 6)] * 2 + [(10, 40)] * 2
+    assert list(map(len, batches(lengths, 4096, order=range(12)))) == [10, 2]
+
+
 def test_a_row_that_ends_is_padded_while_the_others_go_on():
     model, prompts = tiny("llama"), [[5, 6, 7], [8, 9]]
     whole = generate_batch(model, prompts, no_edit, 9, 5).tolist()

@@ -16,9 +16,21 @@ PEERS = {
     "utility_sweep": ["lm_eval"],
     "defended_generation": [],
     "leak_sweep": [],
+    "busy_neighbour": [],
+    "demo_paper_notebooks": [],
     "ten_times": [],
     "paper_sae": [],
 }
+
+
+def median_run(runs):
+    """Each row from the run with its median ratio, beside the lowest and the highest."""
+    rows = []
+    for same in zip(*runs, strict=True):
+        ranked = sorted(same, key=lambda row: row["ratio"])
+        spread = {"ratio_lo": ranked[0]["ratio"], "ratio_hi": ranked[-1]["ratio"]}
+        rows.append(ranked[(len(runs) - 1) // 2] | spread | {"runs": len(runs)})
+    return rows
 
 
 def save(rows, path):
@@ -35,11 +47,14 @@ def save(rows, path):
 
 def main():
     parser = argparse.ArgumentParser(prog="python tests/benchmarks", allow_abbrev=False)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(PEERS)}; or all")
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(PEERS))
     parser.add_argument("--data", type=Path, metavar="DIR", help="local copies of the data sets")
     parser.add_argument("--out", type=Path, metavar="DIR", default=HERE.parents[1] / "results")
+    parser.add_argument("--runs", type=int, metavar="N", default=3, help="of each task (3)")
     args = parser.parse_args()
-    tasks = args.tasks or list(PEERS)
+    if args.runs < 1:
+        parser.error("--runs must be 1 or more.")
+    tasks = args.tasks or [task for task in PEERS if task != "demo_paper_notebooks"]  # hours
     for task in tasks:
         if task not in PEERS:
             parser.error(f"There is no task {task!r}. Give any of {', '.join(PEERS)}.")
@@ -51,7 +66,8 @@ def main():
     for task in tasks:
         module = importlib.import_module(task)
         try:
-            save(in_new_process(module.measure, args.data), args.out / module.TABLE)
+            runs = [in_new_process(module.measure, args.data) for _ in range(args.runs)]
+            save(median_run(runs), args.out / module.TABLE)
         except InputError as error:
             parser.error(str(error))
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+_TOKENS_IN_A_PASS = 40  # one more forward pass costs a CPU about as much as this many tokens
+
 
 def batches(
     lengths: Sequence[int] | Sequence[tuple[int, int]],
@@ -12,16 +14,18 @@ def batches(
 ) -> Iterator[list[int]]:
     """Indices in batches of similar length, each at most `budget` tokens once padded.
 
-    A row may have two parts that are padded separately. The default order is shortest first.
+    A row may have two parts that are padded separately. Every edit pays for the second, so it gets
+    little padding. The default order is shortest first.
     """
     sizes = [np.atleast_1d(length) for length in lengths]
-    batch, widest = list[int](), np.zeros(1, int)
+    batch, widest, real = list[int](), np.zeros(1, int), 0
     for i in sorted(range(len(sizes)), key=lengths.__getitem__) if order is None else order:
-        widest = np.maximum(widest, sizes[i])
+        widest, real = np.maximum(widest, sizes[i]), real + sizes[i][1:].sum()
         too_large = (len(batch) + 1) * widest.sum() > budget
-        if batch and (too_large or sizes[i][0] < sizes[batch[-1]][0] / 2):
+        wasteful = (len(batch) + 1) * widest[1:].sum() > 1.2 * real + _TOKENS_IN_A_PASS
+        if batch and (too_large or wasteful or sizes[i][0] < sizes[batch[-1]][0] / 2):
             yield batch
-            batch, widest = [], sizes[i]
+            batch, widest, real = [], sizes[i], sizes[i][1:].sum()
         batch.append(i)
     if batch:
         yield batch

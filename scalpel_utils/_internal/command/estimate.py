@@ -71,7 +71,7 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
     prompts = 4 * length * _people(settings) * size * shape.kv_width
     scoring = tokens * (5 * shape.vocabulary + 4 * size * shape.kv_width)
     text = settings.evaluation.dev_text_tokens + settings.evaluation.test_text_tokens
-    scoring += min(prompts + size * text * shape.vocabulary, _MEMO_BYTES)
+    scoring += min(prompts + 2 * 4 * text * shape.d_model, _MEMO_BYTES)
     dictionary = 8 * sae.n_latents * shape.d_model
     buffer = 4 * shape.d_model * min(sae.buffer_tokens, _sae_tokens(settings))
     # A streamed buffer is read on the device: its parts, their join and a copy without sinks.

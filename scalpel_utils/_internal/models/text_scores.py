@@ -45,8 +45,6 @@ def _unedited(model: TracedModel, inputs: dict[str, Tensor], layer: int) -> Tens
 
 
 def _unedited_log_probs(model: TracedModel, inputs: dict[str, Tensor]) -> Tensor:
-    def logits() -> list[Tensor]:
-        last = len(model.blocks) - 1
-        return [logits_from(model, inputs, last, _unedited(model, inputs, last), fp32=False)]
-
-    return model.remember((inputs, "logits"), logits)[0][:, 1:-1].float().log_softmax(-1)
+    """From the last block's output. Kept logits would crowd the prompts out of the model's memo."""
+    last = len(model.blocks) - 1
+    return logits_from(model, inputs, last, _unedited(model, inputs, last))[:, 1:-1].log_softmax(-1)

@@ -1,0 +1,25 @@
+"""demo's notebooks 00 to 06 in fp32 from empty artifacts, against release 5abd0e3's."""
+
+import runpy
+from pathlib import Path
+
+from bench import timed
+
+TABLE = "benchmarks.csv"
+RELEASE = "5abd0e3"
+SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "carry_results.py"
+
+
+def measure(bench, profile="demo"):
+    script, minutes = runpy.run_path(str(SCRIPT)), []
+    options = [
+        "--only=00,01,02,03,04,05,06",
+        "--set=model.precision=fp32",
+        "--set=model.device=cpu",
+    ]
+    bench.run = bench.start("model.precision=fp32")  # for the row's `machine`
+    bench.run.base_model()  # so that neither side pays for the download
+    for commit in (None, RELEASE):
+        tree = script["tree_at"](commit, bench.folder / (commit or "now"))
+        minutes.append(timed(script["run_profile"], tree, profile, *options)[1] / 60)
+    return [bench.speeds("demo_paper_notebooks", f"release {RELEASE}", *minutes, "minutes", True)]
