@@ -35,7 +35,9 @@ from scalpel_utils.tracing import TracedModel, generate
 SMOKE_SECONDS = 480  # which leaves two of ten minutes for the rest
 GEMMA_WIDTH = 2304
 # The least share of equal answers, and the largest median change in an address's log-likelihood.
-TOLERANCES = {"fp32": (0.98, 0.001), "bf16": (0.8, 0.25)}
+# Ablated answers are junk, and full of near ties: a CPU's bf16 keeps about 0.7 of them and moves
+# 0.25, while a lost edit keeps none and moves over 30.
+TOLERANCES = {"fp32": (0.98, 0.001), "bf16": (0.5, 1.0)}
 
 
 class Line(NamedTuple):
