@@ -309,7 +309,8 @@ def benchmarks() -> str:
         goals = SPEED_GOALS.get(row["task"], {})
         goal = goals.get(row["peer"], goals.get("", 0))
         sides = [row["task"], row["peer"], figure(row["ours"]), figure(row["theirs"]), row["unit"]]
-        spread = "{ratio_lo:.2f} to {ratio_hi:.2f} ({runs:.0f})".format_map(row)
+        several = "{ratio_lo:.2f} to {ratio_hi:.2f} ({runs:.0f})"
+        spread = several.format_map(row) if row.get("runs", 1) > 1 else "one run"
         rows.append([*sides, cell(row["ratio"], "≥", goal), spread, f"≥ {goal}" if goal else ""])
     header = ["task", "peer", "ours", "theirs", "unit", "ratio", "range (runs)", "target"]
     return markdown(header, rows) + machines(measured)
