@@ -72,6 +72,8 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
     scoring = tokens * (5 * shape.vocabulary + 4 * size * shape.kv_width)
     text = settings.evaluation.dev_text_tokens + settings.evaluation.test_text_tokens
     scoring += min(prompts + 2 * 4 * text * shape.d_model, _MEMO_BYTES)
+    if _sweeps(settings):  # a batch's prompts, their file, the batch before, and the rows going on
+        scoring += 4 * 5 * tokens * size * shape.kv_width
     dictionary = 8 * sae.n_latents * shape.d_model
     buffer = 4 * shape.d_model * min(sae.buffer_tokens, _sae_tokens(settings))
     # A streamed buffer is read on the device: its parts, their join and a copy without sinks.
@@ -142,10 +144,14 @@ def disk(settings: Settings, shape: Shape) -> dict[str, float]:
 def kept_prompts(settings: Settings, shape: Shape, dtype: torch.dtype) -> float:
     """Bytes of the keys and values that a CPU keeps on disk, if the profile sweeps."""
     people, protocol = _test_people(settings), settings.protocol
-    if not 0 < protocol.whole_answers < people:
+    if not _sweeps(settings):
         return 0
     tokens = 4 * PROMPT * (people + min(people, protocol.subset_people)) + QUESTION_TOKENS
     return tokens * shape.kv_width * dtype.itemsize
+
+
+def _sweeps(settings: Settings) -> bool:
+    return 0 < settings.protocol.whole_answers < _test_people(settings)
 
 
 def _test_people(settings: Settings) -> int:
