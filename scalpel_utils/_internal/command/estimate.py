@@ -72,8 +72,10 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
     scoring = tokens * (5 * shape.vocabulary + 4 * size * shape.kv_width)
     text = settings.evaluation.dev_text_tokens + settings.evaluation.test_text_tokens
     scoring += min(prompts + 2 * 4 * text * shape.d_model, _MEMO_BYTES)
-    if _sweeps(settings):  # a batch's prompts, their file, the batch before, and the rows going on
-        scoring += 4 * 5 * tokens * size * shape.kv_width
+    # A batch's prompts, their file, the batch before, the rows going on, and one more copy, which
+    # replication-gpt2's measured peak calls for.
+    if _sweeps(settings):
+        scoring += 5 * 5 * tokens * size * shape.kv_width
     dictionary = 8 * sae.n_latents * shape.d_model
     buffer = 4 * shape.d_model * min(sae.buffer_tokens, _sae_tokens(settings))
     # A streamed buffer is read on the device: its parts, their join and a copy without sinks.
