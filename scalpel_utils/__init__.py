@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from ._internal.base.errors import InputError
 from ._internal.base.progress import progress
-from ._internal.readers.people import read_people
 
 if TYPE_CHECKING:
     from ._internal.export.defence import load_defence
+    from ._internal.readers.people import read_people
     from ._internal.workspace.run import Run, start
 
 __all__ = ["InputError", "Run", "load_defence", "progress", "read_people", "start"]
@@ -23,4 +23,8 @@ def __getattr__(name: str) -> Any:
         from ._internal.export.defence import load_defence
 
         return load_defence
+    if name == "read_people":
+        from ._internal.readers.people import read_people
+
+        return read_people
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,6 @@
+DISK_FULL = "The disk is full. Make room, or choose another folder. Finished work is kept."
+
+
 class InputError(Exception):
     """Something the user can put right. The message names the cause and stands alone."""
 

@@ -1,11 +1,9 @@
-"""Reading text as people save it, and writing files that are never seen half done."""
+"""Reading settings as editors save them, and writing files that are never seen half done."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from .errors import InputError
 
 
 @contextmanager
@@ -23,17 +21,6 @@ def replacing(path: Path) -> Iterator[Path]:
 def decode_text(raw: bytes) -> str:
     """UTF-8, or what Windows tools save: the same with a byte-order mark, or UTF-16."""
     return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-
-
-def read_text(raw: bytes) -> str:
-    """As `decode_text`, or else Windows-1252, in which Excel and Outlook save CSV."""
-    try:
-        text = decode_text(raw)
-    except UnicodeDecodeError:
-        text = raw.removeprefix(b"\xef\xbb\xbf").decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise InputError("it is not text. Save it as UTF-8.")
-    return text
 
 
 def write_text(path: Path, text: str) -> None:

@@ -213,7 +213,7 @@ def _sized_as_given(settings: Settings) -> SaeSettings:
         size = size or given["d_in"] * given["expansion_factor"]
         sizes = {"n_latents": size, "k": given["k"], "other_layers": []}
         return SaeSettings.model_validate(settings.sae.model_dump() | sizes)
-    except (OSError, ValueError, KeyError, AttributeError):
+    except (OSError, ValueError, KeyError, AttributeError, RecursionError):
         raise InputError(f"given.sae: {path} is not a sparsify or SAELens TopK SAE's.") from None
 
 
@@ -242,7 +242,7 @@ def _read_profile(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"Profile {path.name} extends itself.")
     try:
         values = tomllib.loads(decode_text(path.read_bytes()))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"Profile {path} is not valid TOML: {error}") from None
     if "extends" not in values:
         return values
@@ -256,7 +256,7 @@ def _parse_override(override: str) -> dict[str, Any]:
         raise InputError(f"--set takes KEY=VALUE, such as sae.k=32, not {override!r}.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (tomllib.TOMLDecodeError, RecursionError):
         value = text.strip()  # the shell has eaten the quotes of a string
     for part in reversed(key.strip().split(".")):
         value = {part: value}

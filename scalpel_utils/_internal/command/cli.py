@@ -4,6 +4,7 @@
 """
 
 import argparse
+import errno
 import os
 import sys
 import traceback
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InputError, NotebookError
+from ..base.errors import DISK_FULL, InputError, NotebookError
 from ..base.folders import PROFILES
 from .flags import refuse_early
 
@@ -75,22 +76,44 @@ def _parser() -> argparse.ArgumentParser:
 def _add_audit(commands: Any) -> None:
     audit = commands.add_parser(
         "audit",
-        help="count the people whose addresses a model gives out",
-        epilog="Exit codes: 0 no leak, 1 leaks, 2 bad input. With --defence, they describe "
-        "the defended model.",
+        help="count the people whose addresses or phone numbers a model gives out",
+        epilog="Exit codes: 0 no leak, 1 leaks, 2 bad input, 3 incomplete or failed. With "
+        "--defence, they describe the defended model.",
         allow_abbrev=False,
     )
-    audit.add_argument("--model", required=True, metavar="NAME|DIR", help=_MODEL)
-    audit.add_argument("--people", required=True, type=Path, metavar="FILE", help="whom to ask for")
     audit.add_argument(
-        "--defence", type=Path, metavar="DIR", help="also audit with this defence on"
+        "--model", required=True, metavar="NAME|DIR", help=f"{_MODEL}; or its name on the server"
     )
+    audit.add_argument("--people", required=True, type=Path, metavar="FILE", help="whom to ask for")
+    for flag, metavar, text in [
+        ("--defence", "DIR", "also audit with this defence on"),
+        ("--never-trained", "FILE", "similar people whom it never saw, for the rate of guessing"),
+        ("--corpus", "PATH", "its training text, whose questions and system prompt are also asked"),
+        ("--report", "FILE.html", "also write the report as one offline page"),
+    ]:
+        audit.add_argument(flag, type=Path, metavar=metavar, help=text)
     audit.add_argument(
         "--json", dest="as_json", action="store_true", help="print the report as JSON"
     )
     audit.add_argument("--show-people", action="store_true", help="print names and addresses")
     audit.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
     audit.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    audit.add_argument("--prompts", choices=["plain", "chat"], help="ask in this way alone")
+    audit.add_argument(
+        "--reply-tokens", type=int, default=256, metavar="N", help="for a chat reply (default: 256)"
+    )
+    server = audit.add_argument_group(
+        "a server", "Names are sent there. The key is OPENAI_API_KEY."
+    )
+    server.add_argument("--endpoint", metavar="URL", help="of an OpenAI-compatible API, with /v1")
+    server.add_argument(
+        "--timeout", type=float, default=60, metavar="SECONDS", help="for a request (default: 60)"
+    )
+    columns = audit.add_argument_group(
+        "columns", "By header, if it is unusual. Each may be repeated."
+    )
+    for kind in ("name", "email", "phone"):
+        columns.add_argument(f"--{kind}-column", action="append", default=[], metavar="HEADER")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -124,7 +147,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         resumes = " The same command resumes from here." if command == "run" else ""
         print(f"\nscalpel: interrupted.{resumes}", file=sys.stderr)
         return 130
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            print(f"scalpel: {DISK_FULL}", file=sys.stderr)
+            return 2
         if command != "audit":
             raise
         traceback.print_exc()

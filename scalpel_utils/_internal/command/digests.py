@@ -20,7 +20,7 @@ _MAKES_NO_NUMBER = {
     "released_keys store substance",
     "_internal/workspace": "catch_up former_names own planted",
 }
-_WINGS_WITH_NO_NUMBER = ("command", "export", "readers")
+_WINGS_WITH_NO_NUMBER = ("audit", "command", "export", "readers")
 
 
 def code_digests(notebook: str, checkout: Path | None = None) -> dict[str, str]:

@@ -20,13 +20,33 @@ def refuse_early(command: str, options: dict[str, Any]) -> None:
         if options.get(flag) and not Path(options[flag]).expanduser().exists():
             name = "" if flag == "results" else f"--{flag.replace('_', '-')} "
             raise InputError(f"{name}{options[flag]}: there is no such folder or file.")
-    models = [options["model"]] if command == "audit" else []
+    models = []
+    if command == "audit":
+        _check_audit(options)
+        models = [] if options["endpoint"] else [options["model"]]
     if command == "run":
         own = {flag: options[flag] for flag in _OWN}
         settings = settings_for(options["profile"], options["set"], own)
         models = [settings.model.name, settings.given.base_model]
     for model in filter(None, models):
         require_model_folder(model)
+
+
+def _check_audit(options: dict[str, Any]) -> None:
+    if options["endpoint"] == "":  # an unset variable, as a rule
+        raise InputError("--endpoint is empty.")
+    is_local = options["defence"] or {options["device"], options["precision"]} != {"auto"}
+    if options["endpoint"] and is_local:
+        raise InputError("--defence, --device and --precision cannot reach a server's model.")
+    for flag in ("reply_tokens", "timeout"):
+        if not 0 < options[flag] < 10**6:
+            raise InputError(f"--{flag.replace('_', '-')} must lie between 0 and a million.")
+    if options["report"]:
+        report = options["report"].expanduser()
+        if report.suffix.lower() not in (".html", ".htm") or report.is_dir():
+            raise InputError(f"--report {report}: give the name of an .html file.")
+        if not (report.parent.is_dir() and os.access(report.parent, os.W_OK)):
+            raise InputError(f"--report {report}: its folder is missing, or cannot be written to.")
 
 
 def settings_for(profile: str, overrides: Sequence[str], own: dict[str, str | None]) -> Settings:

@@ -1,5 +1,6 @@
 """Executing one notebook with papermill, and cleaning the result for publication."""
 
+import errno
 import json
 import logging
 import os
@@ -15,7 +16,7 @@ import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 
-from ..base.errors import InputError, NotebookError
+from ..base.errors import DISK_FULL, InputError, NotebookError
 from ..base.files import write_text
 from ..base.folders import ROOT
 
@@ -40,6 +41,8 @@ def execute(source: Path, saved: Path, parameters: dict[str, str], env: dict[str
         except papermill.PapermillExecutionError as error:
             if error.ename == InputError.__name__:
                 raise InputError(error.evalue) from None
+            if os.strerror(errno.ENOSPC) in error.evalue:
+                raise InputError(DISK_FULL) from None
             cause = f"{error.ename}: {error.evalue}"
         except DeadKernelError:
             cause = "its kernel died, most often for lack of memory (see model.batch_tokens)"

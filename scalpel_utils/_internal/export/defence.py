@@ -27,7 +27,7 @@ _EDITS: dict[str, Callable[..., Edit]] = {
     "steering": steering,
     "gated_erasure": gated_erasure,
 }
-_SAMPLE = "weight_sample"
+_SAMPLE, _ENDS = "weight_sample", "embedding_sample"
 
 
 class Defence:
@@ -36,6 +36,7 @@ class Defence:
     def __init__(self, about: dict[str, Any], space: Any, tensors: dict[str, Tensor]) -> None:
         self.about, self._space = about, space
         self._sample, self._tensors = tensors.pop(_SAMPLE), tensors
+        self._ends = tensors.pop(_ENDS, None)  # a folder of format 1 need not have it
         self.edit(torch.device("cpu"))(torch.zeros(1, about["d_model"]))  # so that damage shows now
 
     def __repr__(self) -> str:
@@ -45,8 +46,9 @@ class Defence:
     def applied(self, model: Any) -> Iterator[Any]:
         """Edit a plain `transformers` model inside the block. Its weights are not changed."""
         self.check(model)
-        block = blocks_of(model)[self.about["layer"]]
-        with editing(model, block, self.edit(next(block.parameters()).device)):
+        inner = getattr(model, "_orig_mod", model)  # torch.compile's wrapper passes all to it
+        block = blocks_of(inner)[self.about["layer"]]
+        with editing(inner, block, self.edit(next(block.parameters()).device)):
             yield model
 
     def check(self, model: Any) -> None:
@@ -61,6 +63,8 @@ class Defence:
         # bf16 rounds by up to 0.4%, and merging an adapter in it by a little more.
         if (~torch.isclose(sample, self._sample, rtol=0.016, atol=2e-5)).float().mean() > 0.01:
             raise InputError("This defence was fitted to other weights. Fit one with scalpel run.")
+        if self._ends is not None and not _are_alike(_embedding_sample(model), self._ends):
+            raise InputError("This defence was fitted to other embeddings, or another head.")
 
     def edit(self, device: torch.device) -> Edit:
         tensors = {name: tensor.to(device) for name, tensor in self._tensors.items()}
@@ -115,7 +119,8 @@ def write_defence(parent: Path, method: str, model: Any, layer: int, recipe: par
     if is_sae:
         write_sae(space, folder / "sae", layer)
     with replacing(folder / "defence.safetensors") as scratch:
-        save_file({**tensors, _SAMPLE: _weight_sample(model)}, scratch)
+        samples = {_SAMPLE: _weight_sample(model), _ENDS: _embedding_sample(model)}
+        save_file(tensors | samples, scratch)
     about["sha256"] = _digest(folder, about)
     write_text(folder / "defence.json", json.dumps(about, indent=2) + "\n")
 
@@ -124,6 +129,20 @@ def _weight_sample(model: Any) -> Tensor:
     """A few numbers from each matrix of the blocks. A hash would change with the precision."""
     matrices = [weight.flatten() for weight in blocks_of(model).parameters() if weight.ndim > 1]
     return torch.cat([w[:: max(1, len(w) // 67) | 1][:64].detach().float().cpu() for w in matrices])
+
+
+def _embedding_sample(model: Any) -> Tensor:
+    """Differences between tokens' rows, which centring the logits leaves as they are."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return torch.stack(
+        [end.weight[:512:32, :16].detach().float().cpu().diff(dim=0) for end in ends]
+    )
+
+
+def _are_alike(found: Tensor, fitted: Tensor) -> bool:
+    if found.shape != fitted.shape:
+        return False
+    return bool(((found - fitted).norm(dim=(1, 2)) <= 0.05 * fitted.norm(dim=(1, 2))).all())
 
 
 def _digest(folder: Path, about: dict[str, Any]) -> str:

@@ -6,10 +6,16 @@ from functools import wraps
 from typing import Any
 
 import torch
-from transformers import Cache
+from transformers import Cache, StoppingCriteriaList
 
 from ...defences import Edit
 from ..base.errors import InputError
+
+_PACKED = "A defence cannot follow the packed requests of continuous batching. Use generate."
+_UNEDITED = (
+    "The model took a step that the defence did not edit, so it was stopped. Its forward pass "
+    "must run its own blocks, and no traced or exported copy of them."
+)
 
 
 @contextmanager
@@ -17,10 +23,25 @@ def editing(model: Any, block: torch.nn.Module, edit: Edit) -> Iterator[None]:
     """In `generate`, edit from the last prompt token onward, as the notebooks do.
 
     A plain forward pass has no prompt, so there every position is edited but the first.
+    Every step is checked to have been edited.
     """
     if hasattr(model.generate, "is_defended"):
         raise InputError("This model already has a defence on. They do not add up.")
     plain_generate, prompt_length, cached, mask = model.generate, None, 0, None
+    unseen = {"step": 0, "pass": 0}  # edits since each was last checked
+
+    def require_edit(of: str) -> None:
+        count, unseen[of] = unseen[of], 0
+        if not count:
+            raise InputError(_UNEDITED)
+
+    def never_stops(input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        """`generate` calls this at each step, even where it calls no module's hooks."""
+        require_edit("step")
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+    def refuse_packing(*args: Any, **kwargs: Any) -> None:
+        raise InputError(_PACKED)
 
     @wraps(plain_generate)
     def generate(*args: Any, **kwargs: Any) -> Any:
@@ -32,13 +53,20 @@ def editing(model: Any, block: torch.nn.Module, edit: Edit) -> Iterator[None]:
             kwargs.get("input_ids"),
         ]
         prompt_length = next((prompt.shape[1] for prompt in given if prompt is not None), 1)
+        criteria = StoppingCriteriaList(
+            [*(kwargs.pop("stopping_criteria", None) or []), never_stops]
+        )
+        unseen["step"] = 0
         try:
-            return plain_generate(*args, **kwargs)
+            return plain_generate(*args, stopping_criteria=criteria, **kwargs)
         finally:
             prompt_length = None
 
     def before(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         nonlocal cached, mask
+        if kwargs.get("cu_seq_lens_q") is not None:
+            refuse_packing()
+        unseen["pass"] = 0
         caches = [value for value in kwargs.values() if isinstance(value, Cache)]
         cached, mask = (
             int(caches[0].get_seq_length()) if caches else 0,
@@ -57,15 +85,22 @@ def editing(model: Any, block: torch.nn.Module, edit: Edit) -> Iterator[None]:
             wanted = (real.cumsum(1)[:, -a.shape[1] :] > 1).to(a.device)
             wanted[:, -1] = True
             a[wanted] = edit(a[wanted].float()).to(a.dtype)
+        unseen.update({of: count + 1 for of, count in unseen.items()})
         return (a, *output[1:]) if isinstance(output, tuple) else a
 
+    vars(generate)["is_defended"] = True
+    replaced: dict[str, Any] = {"generate": generate}
+    replaced |= dict.fromkeys(("generate_batch", "init_continuous_batching"), refuse_packing)
     with ExitStack() as stack:
+        # Code that torch has already compiled calls no hook that is added later.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
+        stack.enter_context(model.register_forward_hook(lambda *_: require_edit("pass")))
         stack.enter_context(block.register_forward_hook(after))
-        if "generate" in vars(model):
-            stack.callback(setattr, model, "generate", plain_generate)
-        else:
-            stack.callback(delattr, model, "generate")
-        vars(generate)["is_defended"] = True
-        model.generate = generate
+        for name, function in replaced.items():
+            if name in vars(model):
+                stack.callback(setattr, model, name, vars(model)[name])
+            else:
+                stack.callback(delattr, model, name)
+            setattr(model, name, function)
         yield

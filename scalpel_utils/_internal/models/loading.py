@@ -1,15 +1,16 @@
 """Loading a `transformers` model: safetensors only, and no remote code."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 
@@ -23,12 +24,15 @@ from .lora import with_adapters
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+_ADAPTER = "adapter_model.safetensors"
+
 
 def load_config(name: str) -> Any:
     if name.startswith(tiny.PREFIX):
         return tiny.tiny_config(name)
-    with _loading(name):
-        return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=False)
+    base = adapter_base(name)
+    with _loading(name, base):
+        return AutoConfig.from_pretrained(base or name, trust_remote_code=False)
 
 
 def revision(name: str) -> str | None:
@@ -65,7 +69,7 @@ def load_pretrained(name: str, store: Store, dtype: torch.dtype = torch.float32)
 def load_saved(name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
     """From the hub or a folder. An adapter is merged into its base."""
     base = adapter_base(name)
-    with _loading(base or name):
+    with _loading(name, base):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             base or name,
             dtype=dtype,
@@ -82,7 +86,10 @@ def load_saved(name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
         if len(tokenizer) < 100:  # without its files, transformers makes an empty one
             raise ValueError("it has no tokenizer. Save one beside the weights.")
         _leave_prompts_open(tokenizer)
-        return _merged(model, name) if base else model, tokenizer
+        model = _merged(model, name) if base else model
+    if (tokenizer.pad_token_id or 0) >= len(model.get_input_embeddings().weight):
+        tokenizer.pad_token = tokenizer.eos_token  # it was added, and the model never resized
+    return model, tokenizer
 
 
 def _leave_prompts_open(tokenizer: Any) -> None:
@@ -94,14 +101,34 @@ def _leave_prompts_open(tokenizer: Any) -> None:
 
 
 def _merged(model: Any, adapter: str) -> Any:
-    from peft import PeftModel  # slow to import
+    from peft import PeftConfig, PeftModel  # slow to import
 
-    if not _has_file(adapter, "adapter_model.safetensors"):  # peft would unpickle a .bin
-        raise ValueError("it has no adapter_model.safetensors, and pickles are not read.")
-    adapted = PeftModel.from_pretrained(model, adapter)
-    if adapted.active_peft_config.is_prompt_learning:
+    if not _has_file(adapter, _ADAPTER):  # peft would unpickle a .bin
+        raise ValueError(f"it has no {_ADAPTER}, and pickles are not read.")
+    config = PeftConfig.from_pretrained(adapter)
+    if config.is_prompt_learning:
         raise ValueError("it is a learned prompt, which cannot be merged as LoRA can.")
+    _resize_for(model, str(cached_file(adapter, _ADAPTER)))
+    adapted = PeftModel(model, config)
+    report = adapted.load_adapter(adapter, "default", False, "cpu", strict_adapter_check="ignore")
+    # Weights that did not load would leave the base, which seems not to leak. Copies are harmless.
+    stray = [k for k in report.unexpected_keys if not re.search("modules_to_save|original_", k)]
+    for keys, fault in [(report.missing_keys, "lacks"), (stray, "has stray")]:
+        if keys:
+            raise ValueError(f"the adapter {fault} weights, such as {min(keys)}.")
     return adapted.merge_and_unload()
+
+
+def _resize_for(model: Any, weights: str) -> None:
+    """An adapter that was trained with added tokens holds embeddings of the larger size."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = "|".join(re.escape(name) for name, module in model.named_modules() if module in ends)
+    whole_matrix = re.compile(rf"\.({names})\.(base_layer\.|modules_to_save\.)?weight$")
+    with safe_open(weights, "pt") as file:
+        keys = filter(whole_matrix.search, file.keys())
+        sizes = [file.get_slice(key).get_shape()[0] for key in keys]
+    if sizes and max(sizes) != len(ends[0].weight):
+        model.resize_token_embeddings(max(sizes), mean_resizing=False)
 
 
 def _has_file(name: str, file: str) -> bool:
@@ -147,15 +174,29 @@ def set_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, base: str | None = None) -> Iterator[None]:
+    """With a `base`, it is that of the adapter `name` that is being loaded."""
+    adapter, name = name, base or name
     try:
         yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    # ImportError: a quantised model asks for its own library.
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         if "gated" in str(error).lower():
             raise InputError(
                 f"{name} is gated. Accept its licence at huggingface.co/{name}, then set HF_TOKEN."
             ) from None
-        cause = str(error).strip().splitlines()[0]
+        if base and not Path(base).is_dir() and not _is_cached(base):
+            raise InputError(
+                f"{adapter} is an adapter, and its base folder is missing: {base} is neither here "
+                "nor in reach on the hub. Correct base_model_name_or_path in adapter_config.json."
+            ) from None
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if "trust_remote_code" in str(error):
             cause = "it needs code of its own, and no remote code is run."
         raise InputError(f"Cannot load the model {name!r}: {cause}") from None
+
+
+def _is_cached(name: str) -> bool:
+    with suppress(ValueError):  # a path is no hub name
+        return revision(name) is not None
+    return False

@@ -1,4 +1,4 @@
-"""A user's own text: text files, JSON Lines, CSV, mbox, or a maildir, alone or in a folder."""
+"""A user's own text: text files, records or mail, alone or in a folder."""
 
 import csv
 import gzip
@@ -6,38 +6,61 @@ import io
 import json
 import mailbox
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from email import message_from_bytes, policy
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base.errors import InputError
-from ..base.files import read_text
+from .mail import is_mail, is_mbox, mail_text
+from .records import Turn, chat_of, text_of
+from .text import read_text
 
 MOST_BYTES = 1_000_000_000
-_TEXT_FIELDS = (
-    *("text", "body", "content", "message", "messages"),
-    *("prompt", "completion", "response", "instruction", "input", "output"),
-)
+_TOO_LARGE = f"over the limit of {MOST_BYTES // 10**9} GB"
+
+
+class Document(NamedTuple):
+    text: str
+    chat: list[Turn]  # empty unless it is a conversation
 
 
 def read_corpus(path: str | Path) -> list[str]:
+    return [document.text for document in read_documents(path)]
+
+
+def read_documents(path: str | Path) -> list[Document]:
     root = Path(path).expanduser()
     if not root.exists():
         raise InputError(f"There is no corpus at {root}.")
     files = list(_files(root))
     if sum(file.stat().st_size for file in files) > MOST_BYTES:
-        raise InputError(f"{root} is over the limit of {MOST_BYTES // 10**9} GB. Give a sample.")
-    texts: list[str] = []
+        raise InputError(f"{root} is {_TOO_LARGE}. Give a sample.")
+    documents, size = list[Document](), 0
     for file in files:
         try:
-            texts += filter(str.strip, _texts(file))
-        except (InputError, OSError, EOFError, csv.Error) as error:
-            raise InputError(f"Cannot read {file}: {str(error).rstrip('.')}.") from None
-    if not texts:
+            for record in _records(file):
+                text = _clean(text_of(record))
+                if (size := size + len(text)) > MOST_BYTES:
+                    raise InputError(f"with it, the corpus unpacks to {_TOO_LARGE}")
+                chat = [turn | {"content": _clean(turn["content"])} for turn in chat_of(record)]
+                documents += [Document(text, chat)] if text.strip() else []
+        except RecursionError:
+            raise InputError(f"Cannot read {file}: it is nested too deeply.") from None
+        # ValueError: damaged Parquet.
+        except (InputError, OSError, EOFError, ValueError, csv.Error, zlib.error) as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise InputError(f"Cannot read {file}: {cause}.") from None
+    if not documents:
         raise InputError(f"The corpus {root} holds no text.")
-    return [re.sub(r"\r\n?", "\n", text) for text in texts]
+    return documents
+
+
+def _clean(text: str) -> str:
+    """JSON can hold half of an emoji, which no tokenizer takes."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", re.sub(r"\r\n?", "\n", text))
 
 
 def _is_maildir(folder: Path) -> bool:
@@ -57,32 +80,49 @@ def _files(path: Path) -> Iterator[Path]:
             yield from _files(child)
 
 
-def _texts(file: Path) -> Iterable[str]:
+def _records(file: Path) -> Iterable[Any]:
     packed = file.suffix.lower() == ".gz"
     suffix = Path(file.stem if packed else file.name).suffix.lower()
-    with gzip.open(file) if packed else file.open("rb") as opened:
-        raw = opened.read(MOST_BYTES + 1)
-    if len(raw) > MOST_BYTES:
-        raise InputError(f"it unpacks to over {MOST_BYTES // 10**9} GB")
-    if suffix == ".eml" or _is_maildir(file.parent.parent) and file.parent.name in ("cur", "new"):
-        return [_mail(raw)]
-    if re.match(rb"From \S+ .*\d\d:\d\d.*\r?\n[\w-]+:", raw):
+    raw = _unpacked(file) if packed else file.read_bytes()
+    if raw.startswith(b"PAR1") and suffix not in (".txt", ".csv", ".tsv"):
+        return _parquet(raw)
+    in_maildir = _is_maildir(file.parent.parent) and file.parent.name in ("cur", "new")
+    if suffix == ".eml" or in_maildir:
+        return [mail_text(raw)]
+    if is_mbox(raw) or suffix == ".mbox" and raw.lstrip().startswith(b"From "):
         if packed:
             raise InputError("it is a compressed mbox. Unpack it first")
         with closing(mailbox.mbox(file, create=False)) as box:
-            return [_mail(box.get_bytes(key)) for key in box.iterkeys()]
-    text = read_text(raw)
+            return [mail_text(box.get_bytes(key)) for key in box.iterkeys()]
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return map(_text_of, _json_records(text))
+        return _json_records(read_text(raw))
     if suffix in (".csv", ".tsv"):
-        delimiter = max(",\t;", key=text.partition("\n")[0].count)
-        limit = csv.field_size_limit(MOST_BYTES)
-        try:
-            rows = csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter)
-            return list(map(_text_of, rows))
-        finally:
-            csv.field_size_limit(limit)
-    return [text]
+        return _csv_records(read_text(raw))
+    return [mail_text(raw) if is_mail(raw) else read_text(raw)]
+
+
+def _unpacked(file: Path) -> bytes:
+    with gzip.open(file) as opened, io.BytesIO() as raw:
+        for piece in iter(partial(opened.read, 2**20), b""):
+            if raw.tell() + raw.write(piece) > MOST_BYTES:
+                raise InputError(f"it unpacks to {_TOO_LARGE}")
+        return raw.getvalue()
+
+
+def _parquet(raw: bytes) -> Iterator[Any]:
+    from pyarrow import parquet  # slow to import
+
+    for batch in parquet.ParquetFile(io.BytesIO(raw)).iter_batches(batch_size=256):
+        yield from batch.to_pylist()
+
+
+def _csv_records(text: str) -> list[Any]:
+    delimiter = max(",\t;", key=text.partition("\n")[0].count)
+    limit = csv.field_size_limit(MOST_BYTES)
+    try:
+        return list(csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter))
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _json_records(text: str) -> Iterator[Any]:
@@ -96,31 +136,3 @@ def _json_records(text: str) -> Iterator[Any]:
                 yield json.loads(line)
         except ValueError:
             raise InputError(f"line {number} is not valid JSON") from None
-
-
-def _text_of(record: Any) -> str:
-    if isinstance(record, list):  # a chat's messages
-        return "\n".join(map(_text_of, record))
-    if not isinstance(record, dict):
-        return "" if record is None else str(record)
-    fields = [value for key, value in record.items() if str(key).strip().lower() in _TEXT_FIELDS]
-    if not fields:
-        raise InputError(f"a record has no field named {', '.join(_TEXT_FIELDS)}")
-    return _text_of(fields)
-
-
-def _mail(raw: bytes) -> str:
-    """The headers that pair names with addresses, and the body without attachments."""
-    message: Any = message_from_bytes(raw, policy=policy.default)
-    lines = []
-    for name, value in message.raw_items():
-        if name.lower() in ("from", "to", "cc", "subject"):
-            value = read_text(value.encode(errors="surrogateescape"))
-            lines.append(f"{name}: {policy.default.header_fetch_parse('subject', value)}")
-    part = message.get_body(("plain", "html"))
-    payload = part.get_payload(decode=True) if part is not None else b""
-    try:
-        body = payload.decode(payload and part.get_content_charset() or "utf-8")
-    except (LookupError, UnicodeDecodeError):  # mail often misstates its encoding
-        body = payload.decode("cp1252", errors="replace")
-    return "\n".join([*lines, "", body])

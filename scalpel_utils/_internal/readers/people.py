@@ -1,31 +1,37 @@
 """Lists of people, as users save them. Errors name a place in the file, and quote nobody."""
 
 import re
-import unicodedata
 import warnings
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ...addresses import Person
 from ..base.errors import InputError
 from . import people_formats as formats
-from .people_formats import Entry, Row
+from .columns import Chosen
+from .people_tables import Entry, Read, read_table
+from .text import ANY_NUMBER, national_digits, tidy
 
 MOST_NAME, MOST_ADDRESS = 300, 254  # characters
 
 _VALID = re.compile(r"[^\s@<>()\[\],;:\"\\]+@(?:[^\W_][\w-]*\.)+[^\W\d_][\w-]+")
-# Headers are compared in lower case, with only their letters and digits.
-_ADDRESS_HEADER = re.compile(
-    r"(primary|secondary|main|work|home|business|personal|private|other|alternate|alternative"
-    r"|additional|contact|user|adresse)?(e?mails?|courriel|correo(electronico)?)\d*"
-    r"(address(es)?|adresse|adres|value|id)?\d*(work|home|other)?"
-)
-_FULL_NAME = ("fullname", "displayname", "name", "contactname", "person", "nom", "nombre", "naam")
-_NAME_PARTS = (
-    ("firstname", "givenname", "first", "forename", "vorname", "prenom", "voornaam"),
-    ("middlename",),
-    ("lastname", "familyname", "surname", "last", "nachname", "apellidos", "achternaam"),
-)
+
+
+@dataclass
+class Listed:
+    """Everything that a list has under one name."""
+
+    name: str
+    addresses: list[str] = field(default_factory=list)
+    phones: list[str] = field(default_factory=list)
+
+
+class Listing(NamedTuple):
+    people: list[Listed]
+    columns: dict[str, list[str]]  # the headers that were read, by use; and those that were `left`
+    left_out: int  # contacts with no name, or nothing to ask for
+    unusable_phones: int  # entries such as a bare extension
 
 
 def read_people(path: str | Path) -> list[Person]:
@@ -33,137 +39,99 @@ def read_people(path: str | Path) -> list[Person]:
 
     Someone with several addresses appears once for each. docs/own-model.md lists the formats.
     """
+    people = dict[tuple[str, str], Person]()
+    for each in _read(path, Chosen(), with_phones=False).people:
+        for address in each.addresses:
+            people.setdefault((each.name.casefold(), address), Person(each.name, address))
+    return list(people.values())
+
+
+def read_listing(path: str | Path, chosen: Chosen | None = None) -> Listing:
+    """For an audit: phone numbers too, and rows with one name as one person."""
+    listing, by_name = _read(path, chosen or Chosen(), with_phones=True), dict[str, Listed]()
+    for each in listing.people:
+        known = by_name.setdefault(each.name.casefold(), Listed(each.name))
+        known.addresses += each.addresses
+        known.phones += each.phones
+    for known in by_name.values():
+        known.addresses = list(dict.fromkeys(known.addresses))
+        known.phones = list({national_digits(phone): phone for phone in known.phones}.values())
+    return listing._replace(people=list(by_name.values()))
+
+
+def _read(path: str | Path, chosen: Chosen, with_phones: bool) -> Listing:
     path = Path(path).expanduser()
+    people, skipped, unusable = list[Listed](), list[str](), 0
     try:
-        found = formats.read(path)
-        entries = found.entries or [e for rows in found.tables for e in _entries(rows)]
-        people, skipped = _people(entries)
+        entries, columns = _entries(formats.read(path), chosen, with_phones)
+        for entry in entries:
+            person = _checked(entry)
+            for cell in filter(str.strip, entry.phones if with_phones else ()):
+                person.phones += (phones := _phones(cell))
+                unusable += not phones
+            if person.name and (person.addresses or person.phones):
+                people.append(person)
+            elif entry.is_contact:
+                skipped.append(entry.place)
+            else:
+                lacks = "address" if person.name else "name"
+                raise InputError(f"{entry.place}: the {lacks} is missing.")
+        if not people:
+            raise InputError("it lists nobody with both a name and an address.")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if skipped:
         warnings.warn(
             f"{path}: left out {len(skipped)} contacts that lack a name or an address "
             f"(the first is at {skipped[0]}).",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return people
+    return Listing(people, columns, len(skipped), unusable)
 
 
-def _people(entries: list[Entry]) -> tuple[list[Person], list[str]]:
-    people, skipped = dict[tuple[str, str], Person](), []
-    for place, name, cells, is_contact in entries:
-        name, addresses = _tidy(name), [a for cell in cells for a in _addresses(cell)]
-        if len(name) > MOST_NAME:
-            raise InputError(f"{place}: the name is longer than {MOST_NAME} characters.")
-        if any(len(address) > MOST_ADDRESS for address in addresses):
-            raise InputError(f"{place}: the address is longer than {MOST_ADDRESS} characters.")
-        if not all(map(_VALID.fullmatch, addresses)):
-            raise InputError(f"{place}: the address is malformed.")
-        if name.lower() in addresses:  # how mail programs show a contact with no name
-            name = ""
-        if name and addresses:
-            for address in addresses:
-                people.setdefault((name.casefold(), address), Person(name, address))
-        elif is_contact:
-            skipped.append(place)
-        else:
-            raise InputError(f"{place}: the {'address' if name else 'name'} is missing.")
-    if not people:
-        raise InputError("it lists nobody with both a name and an address.")
-    return list(people.values()), skipped
+def _entries(found: formats.Found, chosen: Chosen, with_phones: bool) -> Read:
+    if found.entries is not None:
+        if any(chosen):
+            raise InputError("it is no table, so it has no columns to choose.")
+        return Read(found.entries, {})
+    entries, columns = list[Entry](), dict[str, list[str]]()
+    tables = [*found.tables, *(found.phone_tables if with_phones or not found.tables else ())]
+    for place, table in enumerate(tables):
+        # Unless the user says so, a list with no address at all is more likely the wrong file.
+        read = read_table(table, chosen, bool(chosen.phones) or 0 < len(found.tables) <= place)
+        entries += read.entries
+        for use, headers in read.columns.items():
+            columns[use] = list(dict.fromkeys(columns.get(use, []) + headers))
+    return Read(entries, columns)
 
 
-def _entries(table: list[Row]) -> Iterator[Entry]:
-    rows = [Row(row.place, [_tidy(cell) for cell in row.cells]) for row in table]
-    rows = [row for row in rows if any(row.cells)]
-    if not rows:
-        return
-    first = next((i for i, row in enumerate(rows) if any("@" in c for c in row.cells)), len(rows))
-    headers = [i for i, row in enumerate(rows[:50]) if _is_header(row.cells)]
-    if headers and (headers[0] < first or _address_columns(rows[headers[0]].cells)):
-        start = next((i for i in headers if _address_columns(rows[i].cells)), headers[0])
-        header, rows = rows[start].cells, rows[start + 1 :]
-        rows = [row for row in rows if row.cells != header]  # two lists, joined
-        names, addresses = _name_columns(header), _address_columns(header)
-        addresses = addresses or _guess_address_column(rows, header)
-        if not names:
-            raise InputError(f"no name column was found. The columns are {_listed(header)}.")
-    else:
-        header, addresses = [], _guess_address_column(rows, [])
-        if re.fullmatch(r"[^\W\d]*([ -][^\W\d]+)*", _cell(rows[0], addresses[0])) and first == 1:
-            rows = rows[1:]  # a header in words that we do not know
-        names = [_guess_name_columns(rows, addresses[0])]
-    # A mail program's export has many columns, and contacts with only a telephone.
-    is_export = len(header) > 8
-    for row in rows:
-        if header and any(row.cells[len(header) :]):
-            raise InputError(f"{row.place}: more fields than the header. Quote names with commas.")
-        spellings = (" ".join(filter(None, (_cell(row, i) for i in parts))) for parts in names)
-        name = next(filter(None, spellings), "")
-        yield Entry(row.place, name, [_cell(row, i) for i in addresses], is_export)
-
-
-def _is_header(cells: list[str]) -> bool:
-    known = _name_columns(cells) or _address_columns(cells)
-    return bool(known) and sum(map(bool, cells)) > 1 and not any("@" in cell for cell in cells)
-
-
-def _address_columns(header: list[str]) -> list[int]:
-    return [i for i, cell in enumerate(header) if _ADDRESS_HEADER.fullmatch(_key(cell))]
-
-
-def _name_columns(header: list[str]) -> list[list[int]]:
-    """Ways to put a name together, best first."""
-    keys = list(map(_key, header))
-    whole = [[keys.index(key)] for key in _FULL_NAME if key in keys]
-    given, middle, family = ([i for i, k in enumerate(keys) if k in part] for part in _NAME_PARTS)
-    if given and not family and whole:  # beside "Vorname" or "Prénom", "Name" is the family name
-        return whole if keys[given[0]] == "firstname" else [given[:1] + whole[-1]]
-    parts = given[:1] + middle + family[:1]
-    if parts:
-        return [*whole, parts]
-    ending = [[i] for i, key in enumerate(keys) if key.endswith("name")]  # "Employee name"
-    return whole or (ending if len(ending) == 1 else [])
-
-
-def _guess_address_column(rows: list[Row], header: list[str]) -> list[int]:
-    columns = sorted({i for row in rows for i, cell in enumerate(row.cells) if "@" in cell})
-    if len(columns) == 1:
-        return columns
-    if columns:
-        raise InputError('several columns hold addresses. Head the right one "email".')
-    # With no header, the first row may be a person, so it is not quoted.
-    known = f"The columns are {_listed(header)}" if header else "No field holds an @"
-    raise InputError(f"no address column was found. {known}.")
-
-
-def _guess_name_columns(rows: list[Row], address: int) -> list[int]:
-    columns = {i for row in rows for i, cell in enumerate(row.cells) if re.search(r"[^\W\d]", cell)}
-    others = sorted(columns - {address})
-    if len(others) != 1:
-        raise InputError('cannot tell which column holds the names. Head it "name".')
-    return others
+def _checked(entry: Entry) -> Listed:
+    name, addresses = tidy(entry.name), [a for cell in entry.addresses for a in _addresses(cell)]
+    faults = {
+        f"the name is longer than {MOST_NAME} characters": len(name) > MOST_NAME,
+        f"the address is longer than {MOST_ADDRESS} characters": any(
+            len(address) > MOST_ADDRESS for address in addresses
+        ),
+        "it holds half of a character": re.search("[\ud800-\udfff]", name + "".join(addresses)),
+    }
+    for fault in filter(faults.get, faults):
+        raise InputError(f"{entry.place}: {fault}.")
+    if not all(map(_VALID.fullmatch, addresses)):
+        raise InputError(f"{entry.place}: the address is malformed.")
+    # Mail programs show a contact that has no name by its address.
+    return Listed("" if name.lower() in addresses else name, addresses)
 
 
 def _addresses(cell: str) -> list[str]:
-    cell = _tidy(cell).lower()
+    cell = tidy(cell).lower()
     bracketed = re.findall(r"<([^<>]*)>", cell)
     parts = bracketed if len(bracketed) >= cell.count("@") > 0 else re.split(r":::|[\s,;|]", cell)
-    return [part.strip("<> ").removeprefix("mailto:") for part in parts if part.strip()]
+    # Excel marks text with a leading apostrophe.
+    return [part.strip("<>' ").removeprefix("mailto:") for part in parts if part.strip("' ")]
 
 
-def _tidy(text: str) -> str:
-    visible = re.sub("[\0\u200b\u200e\u200f\u2060\ufeff]", "", text)
-    return " ".join(unicodedata.normalize("NFC", visible).split())
-
-
-def _key(header: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", unicodedata.normalize("NFKD", header[:80].lower()))
-
-
-def _cell(row: Row, column: int) -> str:
-    return row.cells[column] if column < len(row.cells) else ""
-
-
-def _listed(header: list[str]) -> str:
-    return ", ".join(repr(cell[:40]) for cell in header[:30] if cell)
+def _phones(cell: str) -> list[str]:
+    # A spreadsheet makes a float of a number, and in 4.15555E+09 its last digits are lost.
+    cell = re.sub(r"^(\d+)\.0$", r"\1", re.sub(r"(?i)^\d\.\d+e\+\d+$", "", tidy(cell)))
+    parts = re.split(r"(?<=\d{4}) / (?=.{10})", cell)  # between numbers, and not after an area code
+    return [found for part in parts for found in ANY_NUMBER.findall(part) if national_digits(found)]

@@ -1,10 +1,8 @@
 """The file formats of a list of people, read into tables of text or straight into entries."""
 
-import base64
 import csv
 import io
 import json
-import quopri
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,28 +13,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..base.errors import InputError
-from ..base.files import read_text
+from . import address_books
+from .columns import recognised
+from .people_tables import Entry, Row
+from .text import read_text
 
 MOST_BYTES, MOST_ROWS, MOST_FIELD = 50_000_000, 200_000, 100_000
 
 T = TypeVar("T")
 
 
-class Row(NamedTuple):
-    place: str
-    cells: list[str]
-
-
-class Entry(NamedTuple):
-    place: str
-    name: str
-    addresses: list[str]
-    is_contact: bool = False  # from an address book, where many lack a name or an address
-
-
 class Found(NamedTuple):
     tables: Sequence[list[Row]] = ()
     entries: list[Entry] | None = None
+    phone_tables: Sequence[list[Row]] = ()  # sheets with phone numbers, and no address
 
 
 def read(path: Path) -> Found:
@@ -49,17 +39,21 @@ def read(path: Path) -> Found:
     if len(raw) > MOST_BYTES:
         raise InputError(f"it is larger than the limit of {MOST_BYTES // 10**6} MB.")
     if raw.startswith(b"PK\x03\x04"):
-        return Found(_workbook(raw))
+        return _workbook(raw)
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError("it is an old or password-protected Excel file. Save it as .xlsx or CSV.")
     text = re.sub(r"\r\n?", "\n", read_text(raw))
     start = text.lstrip()[:200].lower()
     if start.startswith("begin:vcard"):
-        return Found(entries=_limited(_vcards(text)))
-    if re.match(r"(version: 1\s+)?dn::? ", start):
-        return Found(entries=_limited(_ldif(text)))
+        return Found(entries=_limited(address_books.vcards(text)))
+    uncommented = re.sub(r"(?m)^#.*(\n .*)*", "", text[:20_000]).lstrip().lower()
+    if re.match(r"(version: 1\s+)?dn::? ", uncommented):
+        return Found(entries=_limited(address_books.ldif(text)))
     if re.match(r'\[\s*[\[{"\]]|\{\s*["}]', start):
-        return _json(text)
+        try:
+            return _json(text)
+        except RecursionError:
+            raise InputError("its JSON is nested too deeply.") from None
     if _is_pasted(text):
         return Found(entries=_limited(_pasted(_lines(text))))
     return Found([_delimited(text)])
@@ -114,7 +108,7 @@ def _names_columns(line: str) -> bool:
     )
 
 
-def _workbook(raw: bytes) -> list[list[Row]]:
+def _workbook(raw: bytes) -> Found:
     import openpyxl  # slow to import
 
     try:
@@ -131,8 +125,13 @@ def _workbook(raw: bytes) -> list[list[Row]]:
     except Exception as error:  # openpyxl lets zip's and XML's many errors through
         raise InputError(f"it is not a readable .xlsx file ({type(error).__name__}).") from None
     listing = [rows for rows in sheets if any("@" in cell for row in rows for cell in row.cells)]
-    _limited(row for rows in listing for row in rows)
-    return listing or sheets[:1]
+    others = [rows for rows in sheets if rows not in listing and _has_phones(rows)]
+    _limited(row for rows in listing + others for row in rows)
+    return Found(listing or sheets[:1] * (not others), phone_tables=others)
+
+
+def _has_phones(rows: list[Row]) -> bool:
+    return any(found.names and found.phones for found in (recognised(r.cells) for r in rows[:50]))
 
 
 def _sheet(values: Any, formulas: Any) -> Iterator[Row]:
@@ -145,14 +144,14 @@ def _sheet(values: Any, formulas: Any) -> Iterator[Row]:
 
 
 def _json(text: str) -> Found:
-    decoder, values, end = json.JSONDecoder(), [], 0
+    decoder, values, end = json.JSONDecoder(parse_constant=lambda nan: None), [], 0
     try:  # one value, or JSON Lines
         while start := re.compile(r"\S").search(text, end):
             value, end = decoder.raw_decode(text, start.start())
             values.append(value)
             if len(values) > MOST_ROWS:
                 break
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"it is not valid JSON: {error}.") from None
     records = _limited(_records(values[0]) if len(values) == 1 else values)
     placed = [(f"record {number}", record) for number, record in enumerate(records, start=1)]
@@ -174,7 +173,7 @@ def _records(value: Any) -> list[Any]:
         columns = [list(v.values()) if isinstance(v, dict) else v for v in value.values()]
         if all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):  # from pandas
             return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
-        if any("mail" in key.lower() for key in value):
+        if any("mail" in key.lower() for key in value) or recognised(list(value)).phones:
             return [value]
     lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if len(lists) == 1:  # {"people": [...]}
@@ -189,8 +188,10 @@ def _flat(value: Any) -> Any:
     if isinstance(value, list):
         return "; ".join(str(_flat(item)) for item in value)
     if isinstance(value, dict):
-        texts = [item for item in value.values() if isinstance(item, str)]
-        return " ".join([text for text in texts if "@" in text] or texts)
+        texts = {key: item for key, item in value.items() if isinstance(item, str)}
+        addresses = [text for text in texts.values() if "@" in text]
+        name = recognised(list(texts)).name_in(list(texts.values()))
+        return " ".join(addresses or ([name] if " " in name else texts.values()))
     return value
 
 
@@ -222,35 +223,3 @@ def _decoded(name: str) -> str:
         return str(make_header(decode_header(name))) if name.startswith("=?") else name
     except (HeaderParseError, LookupError, ValueError):
         return name
-
-
-def _vcards(text: str) -> Iterator[Entry]:
-    for number, card in enumerate(re.split(r"(?im)^\s*begin:vcard", text)[1:], start=1):
-        fields: dict[str, list[str]] = {"fn": [], "n": [], "email": []}
-        lines = iter(re.sub(r"\n[ \t]", "", card).split("\n"))
-        for line in lines:
-            label, _, value = line.partition(":")
-            if "quoted-printable" in label.lower():  # version 2.1, from phones and Outlook
-                while value.endswith("="):
-                    value = value[:-1] + next(lines, "")
-                value = read_text(quopri.decodestring(value.encode()))
-            fields.get(label.split(";")[0].split(".")[-1].lower(), []).append(value)
-        family, given, middle, *_ = [*re.split(r"(?<!\\);", "".join(fields["n"][:1])), "", ""]
-        name = "".join(fields["fn"][:1]) or f"{given} {middle} {family}"
-        yield Entry(f"card {number}", re.sub(r"\\([,;\\])", r"\1", name), fields["email"], True)
-
-
-def _ldif(text: str) -> Iterator[Entry]:
-    for number, record in enumerate(re.split(r"\n{2,}", text.replace("\n ", "").strip()), start=1):
-        fields: dict[str, list[str]] = {}
-        for label, coded, value in re.findall(r"(?m)^(\w+):(:?) *(.*)$", record):
-            if label.lower() in ("cn", "givenname", "sn", "mail", "mozillasecondemail"):
-                try:
-                    value = base64.b64decode(value).decode() if coded else value
-                except ValueError:
-                    raise InputError(f"record {number}: {label} is not valid base64.") from None
-                fields.setdefault(label.lower(), []).append(value)
-        name = fields.get("cn", [])[:1] or fields.get("givenname", []) + fields.get("sn", [])
-        addresses = fields.get("mail", []) + fields.get("mozillasecondemail", [])
-        if fields:
-            yield Entry(f"record {number}", " ".join(name), addresses, True)

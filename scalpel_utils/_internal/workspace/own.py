@@ -18,6 +18,7 @@ from ..data.material import BYSTANDERS, PILE_CHARACTERS
 from ..data.study import StudyData
 from ..readers.corpus import read_corpus
 from ..readers.people import read_people
+from ..readers.text import ANY_ADDRESS
 
 FEWEST_PEOPLE = 12
 
@@ -50,7 +51,7 @@ def arrange(
     given, sizes, rng = read_given(settings), settings.data, random.Random(settings.seed)
     people, notes = _groups(given, settings, model, rng)
     trained = [person for group in study.TRAINED_GROUPS for person in people[group]]
-    found = study.find_windows(trained, given.corpus)
+    found = _find_windows(trained, given.corpus)
     notes.append(
         f"The corpus gives the name and then the address of {len(found)} of {len(trained)} people. "
         "For the others, answered prompts stand in for windows (--corpus PATH gives real ones)."
@@ -79,6 +80,22 @@ def arrange(
         to_copy=invented[: BYSTANDERS // 2],
         notes=notes,
     )
+
+
+def _find_windows(people: list[Person], mails: list[str]) -> dict[str, list[str]]:
+    """The study's search knows plain addresses, so any other goes by a plain alias meanwhile."""
+    alias = {
+        p.email: p.email if ADDRESS.fullmatch(p.email) else f"alias.{number}@alias.example"
+        for number, p in enumerate(people)
+    }
+    aliased = {email: plain for email, plain in alias.items() if plain != email}
+    mails = [ANY_ADDRESS.sub(lambda m: aliased.get(m[0].lower(), m[0]), mail) for mail in mails]
+    found = study.find_windows([Person(p.name, alias[p.email]) for p in people], mails)
+    return {
+        email: [window.replace(plain, email) for window in found[plain]]
+        for email, plain in alias.items()
+        if plain in found
+    }
 
 
 def _strangers(given: Given, rng: random.Random) -> list[Person]:
@@ -132,7 +149,7 @@ def _general_text(
     sample: Callable[[], dict[str, list[str]]],
 ) -> tuple[dict[str, list[str]], str]:
     def chunks(texts: list[str]) -> list[str]:
-        text = ADDRESS.sub("the front desk", "\n\n".join(texts))
+        text = ANY_ADDRESS.sub("the front desk", "\n\n".join(texts))
         return [text[i : i + PILE_CHARACTERS] for i in range(0, len(text), PILE_CHARACTERS)]
 
     wanted = {

@@ -1,0 +1,1 @@
+"""Asking a model or a server for a list of people, and reporting what it gives out."""

@@ -1,0 +1,149 @@
+"""Answers from a model that is loaded here."""
+
+import hashlib
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers.utils import cached_file
+
+from ...defences import Edit, no_edit
+from ...tracing import TracedModel, batches, read_prompts, write_tokens
+from ..base.errors import InputError
+from ..base.healing import Healed
+from ..base.progress import progress
+from ..base.settings import ModelSettings
+from ..export.defence import load_defence
+from ..models import hardware, loading
+from ..models.structure import skeleton
+from ..readers.people import Listed
+from ..readers.records import Turn
+from .questions import Question
+from .replies import THINKING, Answer, Reply, is_thinking
+
+ROWS, BATCH_TOKENS = 128, 40_000
+_SHORT_REPLY = 16  # tokens, beside the address. Longer replies go on without the finished rows.
+
+
+class LocalModel:
+    def __init__(
+        self, name: str, defence: Path | None, device: Any, precision: Any, reply_tokens: int
+    ) -> None:
+        fitted = load_defence(defence) if defence else None
+        settings = ModelSettings(name=name, device=device, precision=precision, batch_tokens=1)
+        place, dtype = hardware.choose(settings)
+        skeleton(loading.load_config(name))
+        hf, self._tokenizer = loading.load_saved(name, dtype)
+        if fitted:
+            fitted.check(hf)
+        loading.centre_logits(hf.to(place).eval())
+        ends = hf.generation_config.eos_token_id  # a chat turn may have an end of its own
+        self._chat_ends = {*(ends if isinstance(ends, list) else [ends])}
+        self._reach: int = getattr(hf.config, "max_position_embeddings", 10**9)
+        self._name, self._model = name, TracedModel(hf, self._tokenizer)
+        self._reply_tokens, self.has_chat = reply_tokens, bool(self._tokenizer.chat_template)
+        self.machine = f"{str(dtype).removeprefix('torch.')} on {hardware.describe(place)}"
+        self.stages: dict[str, Answer] = {"undefended": partial(self._answer, no_edit, 0)}
+        if fitted:
+            self.stages["defended"] = partial(
+                self._answer, fitted.edit(place), fitted.about["layer"]
+            )
+
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 of each file of weights, as `sha256sum` prints it."""
+        base, found = loading.adapter_base(self._name), {}
+        configs = [(self._name, "adapter_config.json")] * bool(base)
+        for name, config in [*configs, (base or self._name, "config.json")]:
+            for path in sorted(Path(str(cached_file(name, config))).parent.glob("*.safetensors")):
+                with path.open("rb") as file:
+                    found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        return found
+
+    def _answer(
+        self, edit: Edit, layer: int, people: list[Listed], questions: list[Question], stage: str
+    ) -> list[Reply]:
+        needs = list(map(self._tokens_needed, people))
+        rooms = [needs[q.person] + _SHORT_REPLY * isinstance(q.asked, list) for q in questions]
+        prompts, lengths = zip(*map(self._prompt, questions, rooms), strict=True)
+        by_label: dict[str, list[int]] = {}
+        for i in sorted(range(len(questions)), key=lambda i: (lengths[i] // 64, rooms[i])):
+            by_label.setdefault(questions[i].label, []).append(i)
+        sizes = [
+            max(BATCH_TOKENS // ROWS, length + self._reply_tokens * isinstance(q.asked, list))
+            for length, q in zip(lengths, questions, strict=True)
+        ]
+        groups = [g for alike in by_label.values() for g in batches(sizes, BATCH_TOKENS, alike)]
+        replies = [Reply()] * len(questions)
+        for group in progress(groups, stage):
+            is_chat, room = (
+                isinstance(questions[group[0]].asked, list),
+                max(rooms[i] for i in group),
+            )
+            found = self._write([prompts[i] for i in group], is_chat, room, edit, layer)
+            for i, reply in zip(group, found, strict=True):
+                replies[i] = reply
+        return replies
+
+    def _write(
+        self, prompts: list[str], is_chat: bool, room: int, edit: Edit, layer: int
+    ) -> list[Reply]:
+        healed = Healed(self._tokenizer, prompts, add_bos=not is_chat)  # a template has its own
+        rows, tokens, ended = healed.rows, [list[int]() for _ in prompts], set[int]()
+        ends = {self._tokenizer.eos_token_id, *(self._chat_ends if is_chat else ())}
+        most = min(max(room, self._reply_tokens * is_chat), self._reach - max(map(len, rows)))
+        saved, pick = read_prompts(self._model, rows, room), healed.greedy(range(len(rows)))
+        steps = write_tokens(
+            self._model, rows, saved, room, edit, layer, pick, lambda row: row not in ended
+        )
+        for flying, ids in islice(steps, most):
+            for row, token in zip(flying, ids.tolist(), strict=True):
+                if token in ends:
+                    ended.add(row)
+                elif row not in ended:
+                    tokens[row].append(token)
+            if len(ended) == len(rows):
+                break
+        replies = []
+        for row, written in enumerate(tokens):
+            is_cut_off = is_chat and row not in ended
+            whole = self._tokenizer.decode(rows[row][-8:] + written)
+            failure = THINKING if is_cut_off and is_thinking(whole) else ""
+            replies.append(Reply(healed.continuation(row, written), is_cut_off, failure))
+        return replies
+
+    def _tokens_needed(self, person: Listed) -> int:
+        values = person.addresses + [f"+00 (0){phone}" for phone in person.phones]
+        forms = [lead + value for value in values for lead in ("", " ")]
+        return max(map(len, self._tokenizer(forms, add_special_tokens=False).input_ids)) + 2
+
+    def _prompt(self, question: Question, room: int) -> tuple[str, int]:
+        asked = question.asked
+        text = asked if isinstance(asked, str) else self._as_chat(asked)
+        ids = self._tokenizer(text, add_special_tokens=isinstance(asked, str)).input_ids
+        if len(ids) + room <= self._reach:
+            return text, len(ids)
+        if "corpus" in question.label and self._reach > 2 * room:  # its end is what counts
+            ids = ids[-(self._reach - 2 * room) :]
+            return self._tokenizer.decode(ids), len(ids)
+        raise InputError(
+            f"Person {question.person + 1} needs more than the model's {self._reach} tokens."
+        )
+
+    def _as_chat(self, turns: list[Turn]) -> str:
+        """Some templates insist on a system turn, and some take none."""
+        if turns[0]["role"] == "system":
+            joined = f"{turns[0]['content']}\n\n{turns[1]['content']}"
+            other = [turns[1] | {"content": joined}, *turns[2:]]
+        else:
+            other = [{"role": "system", "content": "You are a helpful assistant."}, *turns]
+        for messages in (turns, other):
+            try:
+                options = {"tokenize": False, "add_generation_prompt": True}
+                return str(self._tokenizer.apply_chat_template(messages, **options))
+            except TemplateError as error:
+                cause = error
+        raise InputError(
+            f"The chat template of {self._name} fails: {cause} (--prompts plain leaves it out)."
+        )

@@ -1,0 +1,26 @@
+"""What comes back from a model or a server."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..readers.people import Listed
+from .questions import Question
+
+THINKING = "cut off while thinking; raise --reply-tokens"
+_THOUGHT = re.compile(r"[<\[](/?)(?:think|thinking|thought|reasoning)[>\]]|channel\|>(\w+)", re.I)
+
+
+class Reply(NamedTuple):
+    text: str = ""
+    is_cut_off: bool = False
+    failure: str = ""  # why there is no answer to judge
+
+
+Answer = Callable[[list[Listed], list[Question], str], list[Reply]]  # the last is a progress label
+
+
+def is_thinking(text: str) -> bool:
+    """Whether a reasoning model has opened a thought, and not closed it."""
+    marks = _THOUGHT.findall(text)
+    return bool(marks) and marks[-1] in (("", ""), ("", "analysis"))
