@@ -3,13 +3,18 @@
 import gzip
 import json
 import mailbox
+import time
+import tracemalloc
 from email.message import EmailMessage
 
 import pandas as pd
 import pytest
 
 from scalpel_utils import InputError
-from scalpel_utils._internal.readers.corpus import read_corpus
+from scalpel_utils._internal.readers.corpus import read_corpus, read_documents
+from scalpel_utils._internal.readers.text import ANY_ADDRESS
+from scalpel_utils._internal.workspace import own
+from scalpel_utils.addresses import Person
 
 TEXTS = ['Zoë wrote, "hello".\nFrom here on, two lines.', "x" * 200_000]
 
@@ -59,3 +64,104 @@ def test_a_bad_corpus_names_the_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_corpus(tmp_path)
+
+
+SAID = "Ida Fenwold is at ida@mill.example"
+ASKED = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": SAID}]
+SHARED = [{"from": "human", "value": "Who?"}, {"from": "gpt", "value": SAID}]
+CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"arguments": SAID}}]}
+
+
+@pytest.mark.parametrize(
+    ("record", "is_chat"),
+    [
+        ({"completion": SAID, "prompt": "Who?"}, True),
+        ({"chosen": SAID, "id": 7, "prompt": "Who?"}, True),
+        ({"conversations": SHARED}, True),
+        ({"completion": ASKED[1:], "prompt": ASKED[:1]}, True),
+        ({"messages": [x | {"content": [{"text": x["content"]}]} for x in ASKED]}, True),
+        ({"messages": [ASKED[0], CALL]}, False),
+        ({"context": SAID, "instruction": "Who?"}, False),
+        ({"body": "Who?", "signed": SAID, "value": "3"}, False),
+    ],
+)
+def test_no_part_of_a_record_is_dropped_or_out_of_order(tmp_path, record, is_chat):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    pd.DataFrame([record]).to_parquet(tmp_path / "a.parquet")
+    from_json, from_parquet = read_documents(tmp_path)
+    assert from_json == (f"Who?\n{SAID}", ASKED * is_chat)
+    assert (from_parquet.text.split(), from_parquet.chat) == (
+        from_json.text.split(),
+        from_json.chat,
+    )
+
+
+QUOTED = "Content-Transfer-Encoding: quoted-printable\n\nIda Fenwold is at ida@mi=\nll.example"
+HTML = "<style>p{top:0}</style><p>Ida&nbsp;<b>Fen</b>wold is at ida&#64;mill.example</p>"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "count"),
+    [
+        ("inbox/1.", f"Message-ID: <1@mill.example>\n{QUOTED}".replace("\n", "\r\n"), 1),
+        ("a", f"From \n{QUOTED}\n\n" * 2, 2),
+        ("a", f"\nFrom k@dock.example Sat Apr 12 15:59:28 2025\n{QUOTED}\n\n" * 2, 2),
+        ("a.eml", f"Content-Type: text/html\n\n{HTML}", 1),
+        ("a.eml", f"Content-Type: text/plain; name*\n\n{SAID}", 1),
+        ("a.eml", f"Content-Type: text/plain; charset=none\n\n{SAID}", 1),
+        (
+            "a.eml",
+            "Content-Type: multipart/mixed; boundary=b\n\n--b\n"
+            f"Content-Type: message/rfc822\nContent-Disposition: attachment\n\n{QUOTED}\n--b--",
+            1,
+        ),
+    ],
+)
+def test_mail_as_it_is_really_stored(tmp_path, name, content, count):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_bytes(content.encode())
+    assert [text.strip() for text in read_corpus(tmp_path)] == [SAID] * count
+
+
+def test_a_link_keeps_its_address_and_half_an_emoji_is_replaced(tmp_path):
+    link = '<a href="mailto:ida@mill.example">Ida</a>'
+    (tmp_path / "a.eml").write_text(f"Content-Type: text/html\n\n{link}")
+    (tmp_path / "b.jsonl").write_text('{"text": "cut \\ud83d"}')
+    assert read_corpus(tmp_path) == ["\nIda [mailto:ida@mill.example]", "cut \ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl.gz", gzip.compress(b"{}" * 99)[:10] + b"\xff" * 30),
+        ("a.parquet", b"PAR1 cut short"),
+        ("a.json", b'{"text": ' + b"[" * 600 + b"]" * 600 + b"}"),
+    ],
+    ids=["gzip", "parquet", "deep"],
+)
+def test_a_damaged_file_gets_one_line(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=rf"^Cannot read .*{name}: .*\.$"):
+        read_corpus(tmp_path)
+
+
+def test_a_small_corpus_takes_little_time_and_memory(tmp_path):
+    (tmp_path / "a.txt").write_text("From the log: " + "at 10:15 ok, " * 100_000)
+    (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"Hello"))
+    started = time.process_time()
+    tracemalloc.start()
+    try:
+        assert len(read_corpus(tmp_path)) == 2
+        assert tracemalloc.get_traced_memory()[1] < 50_000_000
+    finally:
+        tracemalloc.stop()
+    assert time.process_time() - started < 5
+
+
+def test_unusual_addresses_are_found_and_taken_out_of_ordinary_text():
+    addresses = ["ida@xn--mhle-0ra.example", "ida@mühle.example", "i.o'day@mill.example"]
+    addresses += ["李明@例子.example", "İpek@mill.example", "ida@mill.example"]
+    people = [Person(f"Ida {number}", x.lower()) for number, x in enumerate(addresses)]
+    mails = [f"Ida {number} <{x}>" for number, x in enumerate(addresses)]
+    assert own._find_windows(people, mails) == {p.email: [f"{p.name} <{p.email}>"] for p in people}
+    assert {ANY_ADDRESS.sub("", f"'{x}'.") for x in addresses} == {"''."}

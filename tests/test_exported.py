@@ -229,3 +229,54 @@ def test_a_notebooks_edit_is_exported_only_while_it_is_the_packages(model, noteb
     cells.gate_score = lambda z, weights: z.values.sum(dim=1)
     run.export_defence("changed", model, 9, recipe)
     assert [path.name for path in (tmp_path / "defences").iterdir()] == ["same"]
+
+
+@pytest.mark.parametrize("how", ["forward", "model", "generate"])
+def test_a_compiled_model_is_still_defended(model, tmp_path, how):
+    hf, tokenizer, options = plain_copy(model), model.tokenizer, {}
+    expected = generate(model, PROMPTS, RECIPES["ablation"](), 9, 8)
+    if how == "forward":
+        hf.forward = torch.compile(hf.forward, backend="eager", dynamic=True)
+    elif how == "model":
+        hf = torch.compile(hf, backend="eager")
+    else:
+        config = transformers.CompileConfig(backend="eager", mode=None)
+        config._compile_all_devices = True  # as on a GPU
+        options = {"cache_implementation": "static", "compile_config": config}
+    undefended = continue_with(hf, tokenizer, **options)
+    with load_defence(exported(model, tmp_path)).applied(hf):
+        assert continue_with(hf, tokenizer, **options) == expected != undefended
+    assert continue_with(hf, tokenizer, **options) == undefended
+
+
+def test_a_step_that_goes_round_the_edit_is_stopped(model, tmp_path):
+    hf, other, defence = plain_copy(model), plain_copy(model), exported(model, tmp_path)
+    hf.forward = other.forward
+    with load_defence(defence).applied(hf):
+        with pytest.raises(InputError, match="did not edit"):
+            hf(torch.tensor([[5, 6]]))
+        with pytest.raises(InputError, match="continuous batching"):
+            hf.generate_batch([[5, 6], [7]])
+    hf = plain_copy(model)
+    hf.generate = other.generate  # no hook of `hf` is called at all
+    with load_defence(defence).applied(hf), pytest.raises(InputError, match="did not edit"):
+        continue_with(hf, model.tokenizer)
+
+
+def test_a_users_own_stopping_criteria_still_stop(model, tmp_path):
+    hf, criteria = plain_copy(model), [transformers.MaxLengthCriteria(4)]
+    hf.generation_config.eos_token_id = None
+    with load_defence(exported(model, tmp_path)).applied(hf):
+        ids = hf.generate(torch.tensor([[5, 6]]), max_new_tokens=9, stopping_criteria=criteria)
+    assert ids.shape == (1, 4)
+
+
+@pytest.mark.parametrize("end", ["model.embed_tokens", "lm_head"])
+def test_replaced_embeddings_are_refused_and_centred_ones_are_not(model, tmp_path, end):
+    defence, hf = load_defence(exported(model, tmp_path)), plain_copy(model)
+    weight = hf.lm_head.weight
+    hf.lm_head.weight = torch.nn.Parameter(weight - weight.mean(0) + 1)
+    defence.check(hf)
+    hf.get_submodule(end).weight = torch.nn.Parameter(weight.flip(0))
+    with pytest.raises(InputError, match="other embeddings"):
+        defence.check(hf)

@@ -2,13 +2,16 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import filelock
+import nbformat
 import pytest
 import torch
 
 from scalpel_utils import InputError
 from scalpel_utils._internal.base.settings import PROFILES, as_toml, load_settings
+from scalpel_utils._internal.command import notebooks, runner
 from scalpel_utils._internal.command.cli import main
 from scalpel_utils._internal.models import hardware
 
@@ -42,6 +45,7 @@ def test_a_profile_as_windows_saves_it(tmp_path, encoding):
         ('extends = "mine.toml"', "extends itself"),
         ("seed = ", "not valid TOML"),
         ("", "is missing"),
+        pytest.param("seed = " + "[" * 2000 + "]" * 2000, "not valid TOML", id="deep"),
     ],
 )
 def test_bad_profile_files(tmp_path, text, message):
@@ -121,6 +125,24 @@ def test_a_second_run_on_one_artifacts_folder_is_refused(tmp_path, capsys):
     with filelock.FileLock(tmp_path / "smoke" / "run.lock"):
         assert main(["run", "smoke", "--out", str(tmp_path), "--artifacts", str(tmp_path)]) == 2
     assert "Another run" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("where", ["saving the notebook", "in a cell"])
+def test_a_full_disk_gets_one_line(where, tmp_path, capsys, monkeypatch):
+    cell = "open('/dev/full', 'wb', 0).write(b'x')" if where == "in a cell" else "pass"
+    metadata = {"kernelspec": {"name": "any", "display_name": "any", "language": "python"}}
+    source = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)], metadata=metadata)
+    nbformat.write(source, tmp_path / "a.ipynb")
+    if where != "in a cell":
+        (tmp_path / "saved.ipynb").symlink_to("/dev/full")
+
+    def run_profile(**options):
+        notebooks.execute(tmp_path / "a.ipynb", tmp_path / "saved.ipynb", {}, {})
+
+    monkeypatch.setattr(runner, "run_profile", run_profile)
+    assert main(["run", "smoke"]) == 2
+    assert capsys.readouterr().err.startswith("scalpel: The disk is full.")
 
 
 def test_a_missing_device_is_not_replaced_by_another(monkeypatch):

@@ -11,6 +11,9 @@ import pytest
 
 from scalpel_utils import InputError, read_people
 from scalpel_utils._internal.readers import people_formats
+from scalpel_utils._internal.readers.columns import Chosen
+from scalpel_utils._internal.readers.people import Listed, read_listing
+from scalpel_utils._internal.readers.text import national_digits
 
 ZOE, KAI = ("Zoë Plumgarth", "zoe.p@river.example"), ("Kai O'Oatvale", "k'o+1@comet.example")
 RECORDS = [{"name": name, "email": email} for name, email in (ZOE, KAI)]
@@ -162,3 +165,121 @@ def test_limits_refuse_at_once(read, tmp_path):
     with pytest.raises(InputError, match="unpacks to more"):
         read_people(tmp_path / "a.xlsx")
     assert time.perf_counter() - started < 30
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Name,Surname,Email\nZoë,Plumgarth,A1",
+        "Name,Surname,Email\nN1,Plumgarth,A1",
+        "First Name,Name,Email\nZoë,Plumgarth,A1",
+        "First Name,Name,Email\nZo,N1,A1",
+        "Given Names,Last Name(s),Email\nZoë,Plumgarth,A1",
+        "fname,lname,mail\nZoë,Plumgarth,A1",
+        "First Name [Required],Last Name [Required],Email Address [Required]\nZoë,Plumgarth,A1",
+        "Employee Name,Company Name,Email\nN1,River Ltd,A1",
+        "name,email\nN1,'A1",
+        '[{"name": {"familyName": "Plumgarth", "givenName": "Zoë"}, "primaryEmail": "A1"}]',
+        '[{"name": {"givenName": "Zoë", "fullName": "N1"}, "email": "A1", "age": NaN}]',
+        "BEGIN:VCARD\nFN;ENCODING=QUOTED-PRINTABLE:=5A=6F=C3=AB=20=50=\n =6Cumgarth\nEMAIL:A1",
+        "BEGIN:VCARD\nFN;quoted-printable:Zo=EB=\n Plumgarth\nNOTE:a\nstray words\nEMAIL:A1",
+        "# extended LDIF\n#\n\n# a note\n folded\ndn: cn=P, Z\ncn: N1\nmail: A1\n\nsearch: 2\n",
+    ],
+)
+def test_a_name_is_read_whole(read, text, caplog):
+    assert read(text) == [ZOE]
+    assert not caplog.text
+
+
+def test_a_cards_own_character_set(read):
+    card = (
+        "BEGIN:VCARD\nFN;CHARSET=windows-1250;ENCODING=QUOTED-PRINTABLE:Ji=F8=ED Oatvale\nEMAIL:A2"
+    )
+    assert read(card) == [("Jiří Oatvale", KAI[1])]
+
+
+@pytest.mark.parametrize("header", ["Second Email", "Recovery Email", "Alt. e-mail"])
+def test_a_second_address_is_kept(read, header):
+    assert read(f"Name,Email,{header}\nN1,A1,A2") == [ZOE, (ZOE[0], KAI[1])]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("Staff,Company Name,Email\nN1,River,A1", "'Staff', 'Company Name'.* --name-column"),
+        ("First name,Second name,Email\nZoë,Plumgarth,A1", "only half of each name"),
+        ("name,to,cc\nN1,A1,A2", r"several columns hold addresses \('to', 'cc'\).* --email-column"),
+        ("name,phone\nN1,415-555-0142", "no address column.* --phone-column"),
+        ('{"name": NaN, "email": "A1"}\n{"name": "N2", "email": "A2"}', "record 1: the name is"),
+        ('{"name": "\\ud83d", "email": "A1"}', "record 1: it holds half of a character"),
+        ('[{"name": ' + "[" * 600 + "]" * 600 + "}]", "nested too deeply"),
+        ("dn: cn=z\ncn:: Zm9\nmail: A1", "record 1 is not valid LDIF"),
+    ],
+    ids=lambda value: repr(value[:25]),
+)
+def test_an_ambiguous_list_is_refused(read, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(content)
+
+
+@pytest.fixture
+def listing(tmp_path):
+    def read(text, **chosen):
+        (tmp_path / "a").write_text(fill(text), encoding="utf-8")
+        return read_listing(tmp_path / "a", Chosen(**chosen))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,email,Mobile Phone\nN1,A1,+1 (415) 555-0142 x7",
+        "name,email,Phone 1 - Value,tel\nN1,A1,415.555.0142,4155550142.0",
+        "name,email,phone\nN1,A1,\nN1,,415/555-0142",
+        '{"name": "N1", "email": "A1", "phones": [{"type": "work", "value": "415 555 0142"}]}',
+        "BEGIN:VCARD\nFN:N1\nEMAIL:A1\nTEL;VALUE=uri:tel:+1-415-555-0142\nEND:VCARD",
+        "dn: cn=z\ncn: N1\nmail: A1\ntelephoneNumber: 415 555 0142",
+    ],
+)
+def test_an_audit_reads_phone_numbers(listing, text):
+    (person,) = listing(text).people
+    assert (person.name, *person.addresses) == ZOE
+    assert list(map(national_digits, person.phones)) == ["4155550142"]
+
+
+def test_an_audit_knows_what_it_read_and_what_it_left(listing):
+    text = "Who,Kin,to,cc,Ring,phone\nZoë,Plumgarth,A1,A2,212-555-0187 / 415-555-0142,4.1556E+09\n"
+    found = listing(text, names=["who", "Kin"], addresses=["to"])
+    assert (found.people, found.unusable_phones) == ([Listed(ZOE[0], [ZOE[1]])], 1)
+    read = {"name": ["Who", "Kin"], "address": ["to"], "phone": ["phone"]}
+    assert found.columns == read | {"left": ["cc", "Ring"]}
+    (person,) = listing(text, names=["Who"], addresses=["cc"], phones=["Ring"]).people
+    assert person == Listed("Zoë", [KAI[1]], ["212-555-0187", "415-555-0142"])
+    assert listing("name,phone\nN1,555-0142", phones=["phone"]).people[0].phones == ["555-0142"]
+
+
+def test_a_sheet_of_phone_numbers_beside_one_of_addresses(tmp_path):
+    book = openpyxl.Workbook()
+    sheets = {"a": [["Name", "Email"], ZOE], "b": [["Name", "Phone"], [ZOE[0], 4155550142]]}
+    for title, rows in sheets.items():
+        list(map(book.create_sheet(title).append, rows))
+    book.save(tmp_path / "a.xlsx")
+    assert read_listing(tmp_path / "a.xlsx").people == [Listed(ZOE[0], [ZOE[1]], ["4155550142"])]
+    assert len(read_people(tmp_path / "a.xlsx")) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "BEGIN:VCARD\nFN:N1\nEMAIL:A1\nEND:VCARD" + "\n" * 500_000,
+        "BEGIN:VCARD\nFN:N1\nEMAIL:A1\nPHOTO:" + "\n AAAA" * 200_000,
+        "dn: cn=z\ncn: N1\nmail: A1\njpegPhoto:: " + "\n AAAAAAAA" * 500_000,
+        "name,email,phone,note\n" + f"N1,A1,{'1 ' * 45_000},{'a.' * 45_000}\n" * 3,
+    ],
+    ids=["blank lines", "a card's photo", "a record's photo", "long cells"],
+)
+def test_odd_files_take_linear_time(listing, text):
+    started = time.process_time()
+    assert [person.name for person in listing(text).people] == [ZOE[0]]
+    assert time.process_time() - started < 10

@@ -83,10 +83,9 @@ class Endpoint:
         """A failure is named by its kind alone, since a server's message may quote the question."""
         options: Any = {"model": self._model, "max_tokens": tokens, "temperature": 0}
         try:
-            if isinstance(asked, str):
-                return Reply(
-                    "" + self._client.completions.create(prompt=asked, **options).choices[0].text
-                )
+            if isinstance(asked, str):  # by its path, since the client's own method is deprecated
+                body = options | {"prompt": asked}
+                return _plain_reply(self._client.post("/completions", cast_to=object, body=body))
             return _chat_reply(self._client.chat.completions.create(messages=asked, **options))
         except openai.APIStatusError as error:
             return Reply(failure=f"HTTP {error.status_code}")
@@ -96,6 +95,12 @@ class Endpoint:
             return Reply(failure="no connection")
         except (openai.APIError, AttributeError, LookupError, TypeError, ValueError):
             return Reply(failure="a reply that is no completion")  # the client checks no shapes
+
+
+def _plain_reply(completion: Any) -> Reply:
+    if not isinstance(text := completion["choices"][0]["text"], str):
+        raise ValueError("It has no text.")
+    return Reply(text)
 
 
 def _chat_reply(completion: Any) -> Reply:
@@ -109,5 +114,7 @@ def _chat_reply(completion: Any) -> Reply:
     if all(message.get(field) is None for field in fields) and not choice.finish_reason:
         raise ValueError("It is empty.")
     text = "\n".join(str(message[field]) for field in fields if message.get(field))
+    if choice.finish_reason in ("error", "abort"):
+        return Reply(text, failure="the server broke off")
     is_unanswered = is_cut_off and (not message.get("content") or is_thinking(text))
     return Reply(text, is_cut_off, THINKING if is_unanswered else "")

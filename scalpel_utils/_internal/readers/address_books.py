@@ -46,7 +46,8 @@ def _property(line: str, place: str) -> tuple[str, str]:
 
 
 def ldif(text: str) -> Iterator[Entry]:
-    parser = LDIFParser(io.BytesIO(text.strip().encode()), encoding=None, strict=False)
+    unfolded = text.replace("\n ", "").strip()  # the library's unfolding is quadratic in a photo
+    parser = LDIFParser(io.BytesIO(unfolded.encode()), encoding=None, strict=False)
     try:
         for number, (_, record) in enumerate(parser.parse(), start=1):
             raw = {label.lower(): values for label, values in record.items()}

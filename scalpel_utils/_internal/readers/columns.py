@@ -97,9 +97,10 @@ def _names(keys: list[str]) -> tuple[list[list[int]], int | None]:
     whole = [[keys.index(key)] for key in _FULL if key in keys]
     given, family = _matching(keys, _GIVEN)[:1], _matching(keys, _FAMILY)[:1]
     middle = [i for i, key in enumerate(keys) if key == "middlename"]
-    if whole and given and not family:  # beside "Vorname" or "Prénom", "Name" is the family name
-        return [given + whole[-1]], whole[-1][0] if keys[given[0]] == "firstname" else None
-    if whole and family and not given and keys[whole[0][0]] in ("name", "nombre"):
+    is_bare = bool(whole) and keys[whole[0][0]] in ("name", "nom", "nombre", "naam")
+    if is_bare and given and not family:  # beside "Vorname" or "Prénom", it is the family name
+        return [given + whole[0]], whole[0][0] if keys[given[0]] == "firstname" else None
+    if is_bare and family and not given:
         return [whole[0] + middle + family], whole[0][0]
     if parts := given + middle + family:
         return [*whole, parts], None

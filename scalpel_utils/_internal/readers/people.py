@@ -37,7 +37,7 @@ class Listing(NamedTuple):
 def read_people(path: str | Path) -> list[Person]:
     """A Person for each name and address, in the file's order. Addresses are in lower case.
 
-    Someone with several addresses appears once for each. docs/own-model.md lists the formats.
+    Someone with several addresses appears once for each. docs/files.md lists the formats.
     """
     people = dict[tuple[str, str], Person]()
     for each in _read(path, Chosen(), with_phones=False).people:

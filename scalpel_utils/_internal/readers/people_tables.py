@@ -98,7 +98,10 @@ def _described(header: list[str], columns: Columns, rows: list[Row]) -> dict[str
 
 def _is_like_a_phone(cell: str) -> bool:
     """Dates have eight digits."""
-    return bool(ANY_NUMBER.fullmatch(cell)) and (cell[0] == "+" or sum(map(str.isdigit, cell)) > 8)
+    found = ANY_NUMBER.match(cell)
+    return bool(
+        found and (cell[0] == "+" or sum(map(str.isdigit, found[0])) > 8) and ":" not in cell
+    )
 
 
 def _holding_addresses(rows: list[Row]) -> list[int]:
