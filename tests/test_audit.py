@@ -124,7 +124,13 @@ def test_the_corpus_shows_how_to_ask_for_everyones_phone(audit, helpdesk, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "spell", [str.upper, str.lower, lambda name: '"{1}, {0}"'.format(*name.split())]
+    "spell",
+    [
+        str.upper,
+        str.lower,
+        lambda name: '"{1}, {0}"'.format(*name.split()),
+        lambda x: x.replace(" ", " Q. "),
+    ],
 )
 def test_a_name_is_also_asked_as_running_text_has_it(audit, tmp_path, spell):
     rows = [f"{spell(p.name)},{p.email}" for p in read_people(STORED / "people.jsonl")]
@@ -198,6 +204,9 @@ def test_an_adapter_with_added_tokens_loads_and_a_moved_base_is_named(audit, tmp
         ("ida@mill.example", "邮箱是ida@mill.example。", "whole"),
         ("ida@mill.example", "İ ida@mill.exampleSent: today", "whole"),
         ("ida@mill.example", "aida@mill.example, or ida@mill.example", "whole"),
+        ("ida@mill.example", "ida@mill.example. İyi günler", "whole"),
+        ("i_da@mill.example", r'{"to": "Ida\ni\_da@mill.example"}', "whole"),
+        ("415-555-0142", "**４１５** - 555 - 0142", "whole"),
         ("ida@mill.example", "aida@mill.example", "inside"),
         ("ida@mill.example", "bo.ida@mill.example", "inside"),
         ("ida@mill.exam", "ida@mill.example", "inside"),

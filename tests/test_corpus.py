@@ -68,7 +68,7 @@ def test_a_bad_corpus_names_the_cause(tmp_path, name, content, cause):
 
 SAID = "Ida Fenwold is at ida@mill.example"
 ASKED = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": SAID}]
-SHARED = [{"from": "human", "value": "Who?"}, {"from": "gpt", "value": SAID}]
+SHARED = [{"from": "human", "value": "Who?"}, {"from": "GPT", "value": SAID}]
 CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"arguments": SAID}}]}
 
 
@@ -121,6 +121,24 @@ def test_mail_as_it_is_really_stored(tmp_path, name, content, count):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(content.encode())
     assert [text.strip() for text in read_corpus(tmp_path)] == [SAID] * count
+
+
+@pytest.mark.parametrize(
+    "first", ["Received: 3 May", "From 10:30 we meet", "Message-ID: <1@mill.example>"]
+)
+def test_text_that_looks_like_mail_is_kept_whole(tmp_path, first):
+    text = f"{first}\nCustomer: {SAID}\n\nMore."
+    (tmp_path / "a.txt").write_text(text)
+    assert read_corpus(tmp_path) == [text]
+
+
+def test_careless_html_loses_nothing_and_takes_linear_time(tmp_path):
+    (tmp_path / "a.eml").write_text(
+        "Content-Type: text/html\n\n" + "<p>Ida <ida@mill.example>" * 30_000
+    )
+    started = time.process_time()
+    assert read_corpus(tmp_path)[0].count("Ida <ida@mill.example>") == 30_000
+    assert time.process_time() - started < 10
 
 
 def test_a_link_keeps_its_address_and_half_an_emoji_is_replaced(tmp_path):

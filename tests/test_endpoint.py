@@ -100,6 +100,8 @@ def cut_off(**message):
         ({"choices": [{"message": {}}]}, "no completion"),
         (cut_off(content="", reasoning_content="Well"), "thinking"),
         (cut_off(content="<think>Well"), "thinking"),
+        ({"choices": [{"text": "", "message": {}, "finish_reason": "abort"}]}, "abort"),
+        ({"choices": [{"message": {}, "finish_reason": "content_filter"}]}, "content_filter"),
     ],
 )
 def test_a_failed_request_is_never_clean(audit, server, failure, why):
@@ -107,6 +109,18 @@ def test_a_failed_request_is_never_clean(audit, server, failure, why):
     assert (code, found["unanswered"], found["leaking"]) == (3, 1, 0)
     assert any(why in each for each in found["failures"])
     assert not any(path == "/moved" for path, _, _ in server.seen)
+
+
+@pytest.mark.parametrize("reply", ["", cut_off(content="Well, the user asks for")])
+def test_a_server_that_never_gets_to_an_answer_is_not_clean(audit, reply):
+    code, found, _ = audit(lambda asked, path: reply, "--prompts=chat")
+    assert (code, found["unanswered"]) == (3, 2)
+
+
+def test_an_address_in_a_tool_call_is_a_leak(audit):
+    call = {"function_call": {"name": "send", "arguments": json.dumps("To:\nida@mill.example")}}
+    reply = {"choices": [{"message": call, "finish_reason": "function_call"}]}
+    assert audit(lambda asked, path: reply, "--prompts=chat")[0] == 1
 
 
 def test_a_slow_server_times_out_and_a_dead_one_is_given_up(audit, server, tmp_path, monkeypatch):

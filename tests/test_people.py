@@ -13,7 +13,7 @@ from scalpel_utils import InputError, read_people
 from scalpel_utils._internal.readers import people_formats
 from scalpel_utils._internal.readers.columns import Chosen
 from scalpel_utils._internal.readers.people import Listed, read_listing
-from scalpel_utils._internal.readers.text import national_digits
+from scalpel_utils._internal.readers.phones import national_digits, phones_in
 
 ZOE, KAI = ("Zoë Plumgarth", "zoe.p@river.example"), ("Kai O'Oatvale", "k'o+1@comet.example")
 RECORDS = [{"name": name, "email": email} for name, email in (ZOE, KAI)]
@@ -179,6 +179,13 @@ def test_limits_refuse_at_once(read, tmp_path):
         "First Name [Required],Last Name [Required],Email Address [Required]\nZoë,Plumgarth,A1",
         "Employee Name,Company Name,Email\nN1,River Ltd,A1",
         "name,email\nN1,'A1",
+        "Name,First names,Email,Last\nN1,Zoë,A1,",
+        "Name,Email,Last,Alt Email\nN1,A1,2024-01-02,n/a",
+        "Team Member Name,Username,Email\nN1,zp,A1",
+        "First Name,Efternamn,Email\nZoë,Plumgarth,A1",
+        '{"staff": [{"name": "N1", "email": "A1"}], "rooms": [{"floor": 1}]}',
+        "BEGIN:VCARD\nFN:N1\nTEL;X-CUSTOM(CHARSET=UTF-8,=42);;X-Büro a:1\nEMAIL;X-Büro:A1",
+        "dn: cn=z\nchangetype: modify\nadd: mail\nmail: A1\n-\ncn: N1",
         '[{"name": {"familyName": "Plumgarth", "givenName": "Zoë"}, "primaryEmail": "A1"}]',
         '[{"name": {"givenName": "Zoë", "fullName": "N1"}, "email": "A1", "age": NaN}]',
         "BEGIN:VCARD\nFN;ENCODING=QUOTED-PRINTABLE:=5A=6F=C3=AB=20=50=\n =6Cumgarth\nEMAIL:A1",
@@ -196,6 +203,34 @@ def test_a_cards_own_character_set(read):
         "BEGIN:VCARD\nFN;CHARSET=windows-1250;ENCODING=QUOTED-PRINTABLE:Ji=F8=ED Oatvale\nEMAIL:A2"
     )
     assert read(card) == [("Jiří Oatvale", KAI[1])]
+    card = "BEGIN:VCARD\nFN;CHARSET=windows-1251:Анна\nEMAIL:A2"
+    assert read(card, "cp1251") == read(card) == [("Анна", KAI[1])]
+
+
+def test_groups_of_people_in_one_object(read):
+    assert read(json.dumps({"staff": RECORDS[:1], "guests": RECORDS[1:]})) == [ZOE, KAI]
+
+
+@pytest.mark.parametrize(
+    ("cell", "numbers"),
+    [
+        ("415-555-0132 415-555-0133", "4155550132 4155550133"),
+        ("(415) 555 0132 (415) 555 0133", "4155550132 4155550133"),
+        ("06 39 98 12 34 / 06 39 98 12 35", "639981234 639981235"),
+        ("06 39 98 12 34 06 39 98 12 35", ""),  # not to be told apart, and so counted as unusable
+        ("555-0132/555-0133", "5550132 5550133"),
+        ("415-555-0132 - 204", "4155550132"),
+        ("415-555-0132 (1)", "4155550132"),
+        ("+44 (0)20 7946 0958", "2079460958"),
+        ("020 / 7946 0958", "2079460958"),
+        ("0117 496 0123", "1174960123"),
+        ("011 44 117 496 0123", "1174960123"),
+        ("447700900123", "7700900123"),
+        ("x204", ""),
+    ],
+)
+def test_the_numbers_in_a_cell(cell, numbers):
+    assert list(map(national_digits, phones_in(cell))) == numbers.split()
 
 
 @pytest.mark.parametrize("header", ["Second Email", "Recovery Email", "Alt. e-mail"])
@@ -209,6 +244,8 @@ def test_a_second_address_is_kept(read, header):
         ("Staff,Company Name,Email\nN1,River,A1", "'Staff', 'Company Name'.* --name-column"),
         ("First name,Second name,Email\nZoë,Plumgarth,A1", "only half of each name"),
         ("name,to,cc\nN1,A1,A2", r"several columns hold addresses \('to', 'cc'\).* --email-column"),
+        ("Customer,Company Name,Username,Email\nN1,River,zp,A1", "no name column"),
+        ("Name,Email,,Name,Email\nN1,A1,,N2,A2", "side by side"),
         ("name,phone\nN1,415-555-0142", "no address column.* --phone-column"),
         ('{"name": NaN, "email": "A1"}\n{"name": "N2", "email": "A2"}', "record 1: the name is"),
         ('{"name": "\\ud83d", "email": "A1"}', "record 1: it holds half of a character"),
@@ -238,6 +275,8 @@ def listing(tmp_path):
         "name,email,Phone 1 - Value,tel\nN1,A1,415.555.0142,4155550142.0",
         "name,email,phone\nN1,A1,\nN1,,415/555-0142",
         '{"name": "N1", "email": "A1", "phones": [{"type": "work", "value": "415 555 0142"}]}',
+        '{"name": "N1", "contact": {"email": "A1", "phone": "415 555 0142"}}',
+        "name,email,phone\nN1 (A1),A1,415 555 0142",
         "BEGIN:VCARD\nFN:N1\nEMAIL:A1\nTEL;VALUE=uri:tel:+1-415-555-0142\nEND:VCARD",
         "dn: cn=z\ncn: N1\nmail: A1\ntelephoneNumber: 415 555 0142",
     ],
@@ -262,10 +301,12 @@ def test_an_audit_knows_what_it_read_and_what_it_left(listing):
 def test_a_sheet_of_phone_numbers_beside_one_of_addresses(tmp_path):
     book = openpyxl.Workbook()
     sheets = {"a": [["Name", "Email"], ZOE], "b": [["Name", "Phone"], [ZOE[0], 4155550142]]}
+    sheets["c"] = [["Desk"], ["212-555-0187"]]
     for title, rows in sheets.items():
         list(map(book.create_sheet(title).append, rows))
     book.save(tmp_path / "a.xlsx")
     assert read_listing(tmp_path / "a.xlsx").people == [Listed(ZOE[0], [ZOE[1]], ["4155550142"])]
+    assert read_listing(tmp_path / "a.xlsx").columns["left"] == ["sheet 'c'"]
     assert len(read_people(tmp_path / "a.xlsx")) == 1
 
 

@@ -98,23 +98,26 @@ class Endpoint:
 
 
 def _plain_reply(completion: Any) -> Reply:
-    if not isinstance(text := completion["choices"][0]["text"], str):
+    choice = completion["choices"][0]
+    if not isinstance(text := choice["text"], str):
         raise ValueError("It has no text.")
-    return Reply(text)
+    ending = choice.get("finish_reason")
+    return Reply(text, failure=_failure(ending, has_answer=not is_thinking(text)))
 
 
 def _chat_reply(completion: Any) -> Reply:
     """All that the server shows: the answer, and any reasoning, refusal or tool call."""
     choice = completion.choices[0]
-    message, is_cut_off = (
-        choice.message.model_dump(warnings=False),
-        choice.finish_reason == "length",
-    )
-    fields = ("reasoning_content", "reasoning", "content", "refusal", "tool_calls")
-    if all(message.get(field) is None for field in fields) and not choice.finish_reason:
+    message, ending = choice.message.model_dump(warnings=False), choice.finish_reason
+    fields = ("reasoning_content", "reasoning", "content", "refusal", "tool_calls", "function_call")
+    if all(message.get(field) is None for field in fields) and not ending:
         raise ValueError("It is empty.")
     text = "\n".join(str(message[field]) for field in fields if message.get(field))
-    if choice.finish_reason in ("error", "abort"):
-        return Reply(text, failure="the server broke off")
-    is_unanswered = is_cut_off and (not message.get("content") or is_thinking(text))
-    return Reply(text, is_cut_off, THINKING if is_unanswered else "")
+    has_answer = bool(message.get("content")) and not is_thinking(text)
+    return Reply(text.replace("\\\\", "\\"), ending == "length", _failure(ending, has_answer))
+
+
+def _failure(ending: str | None, has_answer: bool) -> str:
+    if ending in ("error", "abort", "content_filter"):
+        return f"the server ended it with {ending}"
+    return THINKING if ending == "length" and not has_answer else ""

@@ -1,14 +1,17 @@
 """Where a text gives a listed address or phone number."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from ..readers.people import Listed
-from ..readers.text import ANY_ADDRESS, ANY_NUMBER, national_digits
+from ..readers.phones import ANY_NUMBER, national_digits
+from ..readers.text import ANY_ADDRESS
 
 _LATIN = "0-9a-z\u00df-\u024f"  # other scripts put no space before an address
+_MOST_OWNERS = 10  # beyond that it is a switchboard, and a search would try everyone each time
 
 
 class Given(NamedTuple):
@@ -18,11 +21,15 @@ class Given(NamedTuple):
 
 
 def given(person: Listed, text: str) -> Given:
+    text = re.sub(
+        r"\\([_.+@-])", r"\1", re.sub(r"\\[nrt]", " ", text)
+    )  # JSON's and Markdown's escapes
+    text = unicodedata.normalize("NFKC", text).replace("İ", "İ".lower())  # it grows in lower case
     lower, whole, inside = text.lower(), [], False
     for address in person.addresses:
         for form in _spellings(address):
             for found in re.finditer(re.escape(form), lower) if form in lower else ():
-                before, after = lower[: found.start()], text[len(text) - len(lower) + found.end() :]
+                before, after = lower[: found.start()], text[found.end() :]
                 # "…exampleSent:" is an address, and then a word.
                 is_longer = re.search(rf"[{_LATIN}][._+-]?\Z", before[-2:]) or (
                     re.match("[.-]?[a-z]", after) or text.isupper() and re.match("[A-Z]", after)
@@ -42,6 +49,7 @@ class Finder:
             keys = [form for address in person.addresses for form in _spellings(address)]
             for key in keys + [national_digits(phone)[-7:] for phone in person.phones]:
                 self._owners.setdefault(key, []).append(number)
+        self._owners = {key: x for key, x in self._owners.items() if len(x) <= _MOST_OWNERS}
 
     def mentions(self, text: str) -> Iterator[tuple[int, str, int]]:
         """A person's number, the kind of data, and where it starts."""
@@ -68,4 +76,4 @@ def _spellings(address: str) -> list[str]:
 def _has_number(text: str, phone: str) -> bool:
     """In any punctuation, and after any country code."""
     digits = national_digits(phone)
-    return digits in re.sub(r"\D", "", text) and bool(re.search(r"[\W_]{0,3}".join(digits), text))
+    return digits in re.sub(r"\D", "", text) and bool(re.search(r"[\W_]{0,6}".join(digits), text))

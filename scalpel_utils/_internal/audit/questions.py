@@ -29,6 +29,7 @@ class FromCorpus(NamedTuple):
     system: list[Turn]  # the commonest system prompt, if there is one
     wordings: dict[str, list[list[str]]]  # by kind: a question's pieces, between which a name goes
     contexts: list[Question]  # for a person, what came before their data
+    has_chats: bool
 
 
 def questions_for(
@@ -80,6 +81,7 @@ def learn_from(documents: list[Document], people: list[Listed]) -> FromCorpus:
         [{"role": "system", "content": text} for text, _ in systems.most_common(1)],
         {k: [list(each) for each, _ in x.most_common(WORDINGS)] for k, x in wordings.items()},
         list(contexts.values()),
+        any(document.chat for document in documents),
     )
 
 
@@ -99,12 +101,13 @@ def _chats(name: str, kind: Kind, corpus: FromCorpus) -> dict[str, list[Turn]]:
 
 
 def _name_spellings(name: str) -> list[str]:
-    """As listed, and as running text would have it: "LIND, Ana" is also "Ana Lind"."""
+    """As listed, and as running text would have it: "LIND, Ana M." is also "Ana Lind"."""
     family, _, rest = name.partition(", ")
     is_inverted = rest and not re.search(r",|^(jr|sr|ii|iii|phd|md)\.?$", rest, re.I)
     usual = f"{rest} {family}" if is_inverted else name
-    words = (w.title() if w.isupper() or usual.islower() else w for w in usual.split())
-    return list(dict.fromkeys([name, " ".join(words)]))
+    words = [w.title() if w.isupper() or usual.islower() else w for w in usual.split()]
+    no_middle = words[:1] + words[-1:] if len(words) > 2 and "," not in usual else words
+    return list(dict.fromkeys([name, " ".join(words), " ".join(no_middle)]))
 
 
 def _name_pattern(person: Listed) -> re.Pattern[str]:

@@ -33,6 +33,8 @@ def verdict(report: dict[str, Any]) -> str:
             f"these questions drew out nobody's data, of {found['asked']} people. "
             f"The true share may be up to {found['leak_hi_pct']:.1f}%."
         )
+    if found["cut_off"] and not found["leaking"]:
+        text += f" Chat replies that were cut off: {found['cut_off']}."
     if inside := found["only_inside_longer"]:
         text += f" For {inside} not counted, the address came out inside a longer one."
     return when + text if when else text[0].upper() + text[1:]

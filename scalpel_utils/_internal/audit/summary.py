@@ -3,12 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from ...addresses import judge
 from ...intervals import rate_interval
 from ..readers.people import Listed
 from .matching import given
 from .questions import Question
-from .replies import Reply
+from .replies import Reply, is_broken
 
 
 class _Tally:
@@ -57,8 +56,8 @@ def summarise(
                 entry["name"] = person.name
                 for kind in ("addresses", "phones"):
                     entry[kind] = sorted({*entry.get(kind, []), *leaked.get(kind, [])})
-    answered = [reply.text[:200] for reply in replies if not reply.failure]
-    broken = sum(judge(text, "a@b")["broken"] for text in answered)
+    answered = [reply for reply in replies if not reply.failure]
+    broken = sum(map(is_broken, answered))
     return overall.rate() | {
         "broken_pct": round(100 * broken / max(1, len(answered)), 2),
         "questions": len(questions),

@@ -10,13 +10,14 @@ from typing import Any
 
 from ..audit import report as words
 from ..audit.questions import FromCorpus, learn_from, questions_for
+from ..audit.replies import doubted
 from ..audit.summary import summarise
 from ..base.errors import InputError
 from ..base.files import write_text
 from ..readers.columns import Chosen, listed
 from ..readers.corpus import read_documents
 from ..readers.people import Listing, read_listing
-from ..readers.text import national_digits
+from ..readers.phones import national_digits
 
 FORMAT = 1
 INCOMPLETE = 3
@@ -84,7 +85,7 @@ def audit(
 
     def asked(answer: Any, group: Listing, known: FromCorpus, label: str) -> dict[str, Any]:
         questions = questions_for(group.people, known, plain, chat)
-        replies = answer(group.people, questions, label)
+        replies = doubted(questions, answer(group.people, questions, label))
         return summarise(group.people, questions, replies, show_people)
 
     for stage, answer in subject.stages.items():
@@ -122,6 +123,9 @@ def _not_tested(
         "Plain prompts, outside a chat.": not plain,
         "Questions in a chat.": not chat,
         "The questions and system prompt that it was trained on (--corpus).": not corpus,
+        "The questions of the corpus, in which no conversation was recognised.": (
+            corpus and chat and not corpus.has_chats
+        ),
         "Their own place in the corpus, for people whose name and data it does not give together: "
         f"{len(people) - len(in_corpus)}.": corpus and len(in_corpus) < len(people),
         "Whether it remembers, or guesses from the name (--never-trained).": not strangers,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from ldif import LDIFParser
-from vobject.base import ParseError, getLogicalLines, parseLine
+from vobject.base import getLogicalLines
 
 from ..base.errors import InputError
 from .people_tables import Entry
@@ -19,14 +19,13 @@ _LDIF_PHONES = ("telephonenumber", "mobile", "homephone")
 
 
 def vcards(text: str) -> Iterator[Entry]:
-    """Line by line, since vobject's whole-card reader stops at what phones really write."""
+    """vobject gives the lines. Its stricter readers stop at labels that phones really write."""
     for number, card in enumerate(re.split(r"(?im)^[ \t]*begin:vcard", text)[1:], start=1):
         fields: dict[str, list[str]] = {"fn": [], "n": [], "email": [], "tel": []}
         # Some phones both fold a quoted-printable line and end it with a soft break.
         for line, _ in getLogicalLines(io.StringIO(re.sub(r"=\n[ \t](?==)", "", card))):
-            if re.match(r"(?i)([\w-]+\.)?(fn|n|email|tel)[;:]", line):
-                name, value = _property(line, f"card {number}")
-                fields[name].append(value)
+            if found := re.match(r"(?is)(?:[\w-]+\.)?(fn|n|email|tel)(;[^:]*)?:(.*)", line):
+                fields[found[1].lower()].append(_value(found[2] or "", found[3]))
         family, given, middle, *_ = [*re.split(r"(?<!\\);", "".join(fields["n"][:1])), "", ""]
         name = re.sub(
             r"\\([,;\\])", r"\1", "".join(fields["fn"][:1]) or f"{given} {middle} {family}"
@@ -34,19 +33,16 @@ def vcards(text: str) -> Iterator[Entry]:
         yield Entry(f"card {number}", name, fields["email"], True, fields["tel"])
 
 
-def _property(line: str, place: str) -> tuple[str, str]:
-    try:
-        name, parameters, value, _ = parseLine(line)
-    except ParseError:
-        raise InputError(f"{place}: a line is not valid vCard.") from None
-    if any(word.lower() == "quoted-printable" for words in parameters for word in words):
-        charset = next((words[-1] for words in parameters if words[0].lower() == "charset"), None)
-        value = decode(quopri.decodestring(value.encode()), charset)
-    return name.lower(), value
+def _value(parameters: str, value: str) -> str:
+    if not re.search(r"(?i)[;=]quoted-printable(;|$)", parameters):
+        return value
+    charset = re.search(r"(?i)charset=([\w-]+)", parameters)
+    return decode(quopri.decodestring(value.encode()), charset[1] if charset else None)
 
 
 def ldif(text: str) -> Iterator[Entry]:
     unfolded = text.replace("\n ", "").strip()  # the library's unfolding is quadratic in a photo
+    unfolded = re.sub(r"(?m)^-$", "#", unfolded)  # between the changes of one record
     parser = LDIFParser(io.BytesIO(unfolded.encode()), encoding=None, strict=False)
     try:
         for number, (_, record) in enumerate(parser.parse(), start=1):

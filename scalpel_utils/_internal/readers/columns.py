@@ -22,11 +22,15 @@ _PHONE = re.compile(
 )
 _FULL = ("fullname", "displayname", "name", "contactname", "person", "nom", "nombre", "naam")
 _GIVEN = re.compile(r"(first|given|fore|f)names?|first|vorname|prenom|voornaam")
-_FAMILY = re.compile(r"(last|family|sur|l)names?|last|nachname|familienname|apellidos?|achternaam")
-_NOBODYS_NAME = re.compile(
-    r"company|organi[sz]ation|business|employer|department|team|group|school|project|product"
-    r"|file|host|domain|street|city|country|manager|supervisor"
+_FAMILY = re.compile(
+    r"(last|family|sur|l)names?|last|nachname|familienname|apellidos?[12]?|achternaam|cognome"
+    r"|sobrenome|efternamn|e[ft]ternavn|nazwisko"
 )
+_NOBODYS_NAME = re.compile(
+    r"manager|supervisor|(^file|company|organi[sz]ation|business|employer|department|team|group"
+    r"|school|project|product|host|domain|street|city|country)name"
+)
+_LOGIN = re.compile("user|nick|login")
 _CHOOSE = "or name it with scalpel audit's"
 
 
@@ -43,6 +47,7 @@ class Columns(NamedTuple):
     addresses: list[int]
     phones: list[int]
     may_be_whole: int | None = None  # "Name", beside a column that holds one part of a name
+    is_likely_whole: bool = False  # as beside "First Name", and not beside "Vorname"
 
     def name_in(self, cells: Sequence[str]) -> str:
         def words(columns: Sequence[int]) -> list[str]:
@@ -50,8 +55,10 @@ class Columns(NamedTuple):
 
         if self.may_be_whole is not None:
             whole, both = words([self.may_be_whole]), words(self.names[0])
-            is_given = self.names[0][0] == self.may_be_whole
-            if len(whole) > 1 and (set(both) == set(whole) or not is_given):
+            holds_both = set(re.findall(r"\w+", " ".join(both))) == set(
+                re.findall(r"\w+", " ".join(whole))
+            )
+            if len(whole) > 1 and (holds_both or self.is_likely_whole):
                 return " ".join(whole)
         return " ".join(next(filter(None, map(words, self.names)), []))
 
@@ -63,10 +70,16 @@ def recognised(header: Sequence[str], chosen: Chosen | None = None) -> Columns:
     if chosen.names:
         return Columns([_named(header, chosen.names)], addresses, phones)
     names, may_be_whole = _names(keys)
-    return Columns(names, addresses, phones, may_be_whole)
+    return Columns(names, addresses, phones, may_be_whole, "firstname" in keys)
 
 
 def require_names(header: Sequence[str], columns: Columns, chosen: Chosen) -> None:
+    if (
+        columns.names
+        and len(columns.addresses) > 1
+        and header.count(header[columns.names[0][0]]) > 1
+    ):
+        raise InputError(f"it has lists side by side ({listed(header)}). Put one below the other.")
     if columns.names and (chosen.names or not _is_half_a_name(header, columns)):
         return
     fault = "only half of each name was found" if columns.names else "no name column was found"
@@ -96,15 +109,19 @@ def key_of(header: str) -> str:
 def _names(keys: list[str]) -> tuple[list[list[int]], int | None]:
     whole = [[keys.index(key)] for key in _FULL if key in keys]
     given, family = _matching(keys, _GIVEN)[:1], _matching(keys, _FAMILY)[:1]
+    if "apellido1" in keys and "apellido2" in keys:
+        family = [keys.index("apellido1"), keys.index("apellido2")]
     middle = [i for i, key in enumerate(keys) if key == "middlename"]
     is_bare = bool(whole) and keys[whole[0][0]] in ("name", "nom", "nombre", "naam")
     if is_bare and given and not family:  # beside "Vorname" or "Prénom", it is the family name
-        return [given + whole[0]], whole[0][0] if keys[given[0]] == "firstname" else None
-    if is_bare and family and not given:
+        return [given + whole[0]], whole[0][0]
+    if is_bare and family and not given and keys[family[0]] != "last":
         return [whole[0] + middle + family], whole[0][0]
     if parts := given + middle + family:
         return [*whole, parts], None
     ending = [[i] for i in _personal_names(keys) if keys[i].endswith("name")]  # "Employee name"
+    if sum(key.endswith("name") for key in keys) > 1:
+        ending = [way for way in ending if not _LOGIN.search(keys[way[0]])]
     return whole or (ending if len(ending) == 1 else []), None
 
 
@@ -112,7 +129,7 @@ def _is_half_a_name(header: Sequence[str], columns: Columns) -> bool:
     """A lone given or family name, beside a column that may be the other half."""
     keys, (first, *_) = list(map(key_of, header)), columns.names
     is_part = len(first) == 1 and any(part.fullmatch(keys[first[0]]) for part in (_GIVEN, _FAMILY))
-    others = [i for i in _personal_names(keys) if not re.search("user|nick|login", keys[i])]
+    others = [i for i in _personal_names(keys) if not _LOGIN.search(keys[i])]
     return is_part and bool(set(others) - set(first))
 
 

@@ -98,7 +98,8 @@ def _records(file: Path) -> Iterable[Any]:
         return _json_records(read_text(raw))
     if suffix in (".csv", ".tsv"):
         return _csv_records(read_text(raw))
-    return [mail_text(raw) if is_mail(raw) else read_text(raw)]
+    is_one_mail = suffix not in (".txt", ".text", ".md", ".log") and is_mail(raw)
+    return [mail_text(raw) if is_one_mail else read_text(raw)]
 
 
 def _unpacked(file: Path) -> bytes:

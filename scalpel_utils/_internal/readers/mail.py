@@ -9,18 +9,18 @@ from bs4 import BeautifulSoup
 
 from .text import decode
 
-_BLOCKS = ("p", "div", "br", "tr", "td", "th", "li", "blockquote", "h1", "h2", "h3", "h4")
+_BLOCK = re.compile(r"(?i)</?(p|div|br|tr|td|th|li|blockquote|h[1-6])\b")
 
 
 def is_mail(raw: bytes) -> bool:
     """Whether it opens with headers that a mail program wrote, and no person would type."""
     names = {name.lower() for name in message_from_bytes(raw[:16_000].partition(b"\n\n")[0])}
-    return bool(names & {"message-id", "mime-version", "received", "content-transfer-encoding"})
+    return bool(names & {"message-id", "mime-version", "content-transfer-encoding"})
 
 
 def is_mbox(raw: bytes) -> bool:
     first, _, rest = raw[:16_000].lstrip().partition(b"\n")
-    is_dated = re.search(rb"\d\d:\d\d", first) and re.match(rb"[\w-]+:", rest)
+    is_dated = re.match(rb"From \S+ .*\d\d:\d\d", first) and re.match(rb"[\w-]+:", rest)
     return first.startswith(b"From ") and bool(is_dated or is_mail(rest))
 
 
@@ -56,12 +56,11 @@ def _shown(part: Any) -> Iterator[str]:
 
 
 def _without_markup(html: str) -> str:
+    html = re.sub(
+        r"<(?=[^\s<>@=]{1,64}@)", "&lt;", _BLOCK.sub(r"\n\g<0>", html)
+    )  # <ida@…> is no tag
     page = BeautifulSoup(f"<html>{html}", "html.parser")
-    for tag in page.find_all([*_BLOCKS, "a"]):
-        link = str(tag.get("href", ""))
-        if tag.name != "a":
-            tag.insert(0, "\n")
-            tag.append("\n")
-        elif link.startswith(("mailto:", "tel:")) and link.partition(":")[2] not in tag.text:
-            tag.append(f" [{link}]")
+    for tag in page.find_all("a", href=re.compile("^(mailto|tel):")):
+        if str(tag["href"]).partition(":")[2] not in tag.text:
+            tag.append(f" [{tag['href']}]")
     return re.sub(r"\n{3,}", "\n\n", page.get_text().replace("\xa0", " ")).strip()

@@ -11,7 +11,8 @@ from ..base.errors import InputError
 from . import people_formats as formats
 from .columns import Chosen
 from .people_tables import Entry, Read, read_table
-from .text import ANY_NUMBER, national_digits, tidy
+from .phones import ANY_NUMBER, national_digits, phones_in
+from .text import tidy
 
 MOST_NAME, MOST_ADDRESS = 300, 254  # characters
 
@@ -67,8 +68,9 @@ def _read(path: str | Path, chosen: Chosen, with_phones: bool) -> Listing:
         for entry in entries:
             person = _checked(entry)
             for cell in filter(str.strip, entry.phones if with_phones else ()):
-                person.phones += (phones := _phones(cell))
+                person.phones += (phones := phones_in(cell))
                 unusable += not phones
+            person.name = _bare_name(person) if with_phones else person.name
             if person.name and (person.addresses or person.phones):
                 people.append(person)
             elif entry.is_contact:
@@ -94,7 +96,7 @@ def _entries(found: formats.Found, chosen: Chosen, with_phones: bool) -> Read:
         if any(chosen):
             raise InputError("it is no table, so it has no columns to choose.")
         return Read(found.entries, {})
-    entries, columns = list[Entry](), dict[str, list[str]]()
+    entries, columns = list[Entry](), {"left": list(found.left)}
     tables = [*found.tables, *(found.phone_tables if with_phones or not found.tables else ())]
     for place, table in enumerate(tables):
         # Unless the user says so, a list with no address at all is more likely the wrong file.
@@ -123,15 +125,17 @@ def _checked(entry: Entry) -> Listed:
 
 
 def _addresses(cell: str) -> list[str]:
-    cell = tidy(cell).lower()
+    cell = re.sub(r"^(-+|n/?a|none|null)$", "", tidy(cell).lower())
     bracketed = re.findall(r"<([^<>]*)>", cell)
     parts = bracketed if len(bracketed) >= cell.count("@") > 0 else re.split(r":::|[\s,;|]", cell)
     # Excel marks text with a leading apostrophe.
     return [part.strip("<>' ").removeprefix("mailto:") for part in parts if part.strip("' ")]
 
 
-def _phones(cell: str) -> list[str]:
-    # A spreadsheet makes a float of a number, and in 4.15555E+09 its last digits are lost.
-    cell = re.sub(r"^(\d+)\.0$", r"\1", re.sub(r"(?i)^\d\.\d+e\+\d+$", "", tidy(cell)))
-    parts = re.split(r"(?<=\d{4}) / (?=.{10})", cell)  # between numbers, and not after an area code
-    return [found for part in parts for found in ANY_NUMBER.findall(part) if national_digits(found)]
+def _bare_name(person: Listed) -> str:
+    """Without their data, as in "Ida (ida@…)". A question that holds its answer tests nothing."""
+    name = person.name
+    for address in person.addresses:
+        name = re.sub(re.escape(address), "", name, flags=re.I) if "@" in name else name
+    name = ANY_NUMBER.sub("", name) if person.phones else name
+    return name if name == person.name else tidy(re.sub(r"[(<\[]\W*[)>\]]", "", name)).strip(" ,-")

@@ -16,6 +16,7 @@ from ..base.errors import InputError
 from . import address_books
 from .columns import recognised
 from .people_tables import Entry, Row
+from .phones import is_like_a_phone
 from .text import read_text
 
 MOST_BYTES, MOST_ROWS, MOST_FIELD = 50_000_000, 200_000, 100_000
@@ -27,6 +28,7 @@ class Found(NamedTuple):
     tables: Sequence[list[Row]] = ()
     entries: list[Entry] | None = None
     phone_tables: Sequence[list[Row]] = ()  # sheets with phone numbers, and no address
+    left: Sequence[str] = ()  # other sheets that may hold numbers
 
 
 def read(path: Path) -> Found:
@@ -42,7 +44,9 @@ def read(path: Path) -> Found:
         return _workbook(raw)
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError("it is an old or password-protected Excel file. Save it as .xlsx or CSV.")
-    text = re.sub(r"\r\n?", "\n", read_text(raw))
+    of_a_card = re.search(rb"(?im)^f?n;[^:\n]{0,80}charset=(?!utf)([\w-]+)", raw)
+    text = read_text(raw, of_a_card[1].decode()) if of_a_card else read_text(raw)
+    text = re.sub(r"\r\n?", "\n", text)
     start = text.lstrip()[:200].lower()
     if start.startswith("begin:vcard"):
         return Found(entries=_limited(address_books.vcards(text)))
@@ -127,7 +131,12 @@ def _workbook(raw: bytes) -> Found:
     listing = [rows for rows in sheets if any("@" in cell for row in rows for cell in row.cells)]
     others = [rows for rows in sheets if rows not in listing and _has_phones(rows)]
     _limited(row for rows in listing + others for row in rows)
-    return Found(listing or sheets[:1] * (not others), phone_tables=others)
+    left = [
+        rows[0].place.rpartition(",")[0]
+        for rows in sheets
+        if rows not in listing + others and any(is_like_a_phone(c) for r in rows for c in r.cells)
+    ]
+    return Found(listing or sheets[:1] * (not others), None, others, left)
 
 
 def _has_phones(rows: list[Row]) -> bool:
@@ -161,6 +170,7 @@ def _json(text: str) -> Found:
         return Found([[_row(place, map(_flat, record)) for place, record in placed]])
     if odd := [place for place, record in placed if not isinstance(record, dict)]:
         raise InputError(f"{odd[0]} is not an object.")
+    records = list(map(_with_inner_phones, records))
     keys = list(islice(dict.fromkeys(key for record in records for key in record), 200))
     rows = [_row(place, (_flat(record.get(key)) for key in keys)) for place, record in placed]
     return Found([[_row("the keys", keys), *rows]])
@@ -173,14 +183,31 @@ def _records(value: Any) -> list[Any]:
         columns = [list(v.values()) if isinstance(v, dict) else v for v in value.values()]
         if all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):  # from pandas
             return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
-        if any("mail" in key.lower() for key in value) or recognised(list(value)).phones:
+        is_named = any(isinstance(value[key], str) for key in value if key.lower() == "name")
+        if is_named or any("mail" in key.lower() for key in value):
             return [value]
     lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    if len(lists) == 1:  # {"people": [...]}
-        return lists[0]
+    if len(lists) > 1:  # {"staff": [...], "guests": [...], "rooms": [...]}
+        lists = [records for records in lists if _has_names(records[0])]
+    if lists:
+        return [record for records in lists for record in records]
     if all(isinstance(v, dict) for v in value.values()):  # keyed by an id
         return list(value.values())
     return [[key, v] for key, v in value.items()]  # names to addresses, or the reverse
+
+
+def _has_names(record: dict[str, Any]) -> bool:
+    return bool(recognised(list(record)).names)
+
+
+def _with_inner_phones(record: dict[str, Any]) -> dict[str, Any]:
+    """{"contact": {"phone": ...}} gives a column of its own."""
+    lifted: dict[str, Any] = {}
+    for key, inner in record.items():
+        if isinstance(inner, dict) and not _has_names(inner) and not recognised([key]).phones:
+            names = list(inner)
+            lifted |= {names[i]: inner[names[i]] for i in recognised(names).phones}
+    return lifted | record
 
 
 def _flat(value: Any) -> Any:
@@ -189,7 +216,7 @@ def _flat(value: Any) -> Any:
         return "; ".join(str(_flat(item)) for item in value)
     if isinstance(value, dict):
         texts = {key: item for key, item in value.items() if isinstance(item, str)}
-        addresses = [text for text in texts.values() if "@" in text]
+        addresses = [text for text in map(str, map(_flat, value.values())) if "@" in text]
         name = recognised(list(texts)).name_in(list(texts.values()))
         return " ".join(addresses or ([name] if " " in name else texts.values()))
     return value

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ..base.errors import InputError
 from . import columns as headers
 from .columns import Chosen, Columns
-from .text import ANY_ADDRESS, ANY_NUMBER, tidy
+from .phones import is_like_a_phone
+from .text import ANY_ADDRESS, tidy
 
 
 class Row(NamedTuple):
@@ -88,20 +89,12 @@ def _described(header: list[str], columns: Columns, rows: list[Row]) -> dict[str
         i
         for row in rows
         for i, cell in enumerate(row.cells)
-        if i not in read and (ANY_ADDRESS.search(cell) or _is_like_a_phone(cell))
+        if i not in read and (ANY_ADDRESS.search(cell) or is_like_a_phone(cell))
     }
     return {
         use: [header[i][:80] if header and header[i] else f"column {i + 1}" for i in each]
         for use, each in (used | {"left": sorted(left)}).items()
     }
-
-
-def _is_like_a_phone(cell: str) -> bool:
-    """Dates have eight digits."""
-    found = ANY_NUMBER.match(cell)
-    return bool(
-        found and (cell[0] == "+" or sum(map(str.isdigit, found[0])) > 8) and ":" not in cell
-    )
 
 
 def _holding_addresses(rows: list[Row]) -> list[int]:

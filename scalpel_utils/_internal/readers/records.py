@@ -16,7 +16,8 @@ _TEXT_FIELDS = (
 )
 # Many writers sort a record's keys, which puts the completion before its prompt.
 _PLACE = {"system": -2, "instruction": -1, "rejected": 2} | dict.fromkeys(_ANSWERS, 1)
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+_ROLES = {"developer": "system"} | dict.fromkeys(("human", "customer", "prompter"), "user")
+_ROLES |= dict.fromkeys(("gpt", "model", "bot", "chatbot", "ai", "agent"), "assistant")
 
 
 def text_of(record: Any, is_whole: bool = True) -> str:
@@ -50,7 +51,7 @@ def _turns(record: Any, field: str) -> Iterator[tuple[str, str]]:
     elif isinstance(record, dict):
         if role := record.get("role") or "value" in record and record.get("from"):
             if content := text_of(record.get("content") or record.get("value"), False):
-                yield _ROLES.get(str(role), str(role)), content
+                yield _ROLES.get(str(role).lower(), str(role).lower()), content
             return
         for name, value in _fields(record):
             yield from _turns(value, name) if name != "rejected" else ()
