@@ -58,6 +58,7 @@ def read(tmp_path):
         "=?utf-8?q?Zo=C3=AB_Plumgarth?= <A1>, N2 <A2>",
         json.dumps(RECORDS, indent=2),
         json.dumps({"version": 1, "people": RECORDS}),
+        json.dumps({"name": "Staff", "people": RECORDS}),
         json.dumps(dict([ZOE, KAI])),
         json.dumps([ZOE, KAI]),
         json.dumps(["N1 <A1>", "N2 <A2>"]),

@@ -171,8 +171,9 @@ def _json(text: str) -> Found:
     if odd := [place for place, record in placed if not isinstance(record, dict)]:
         raise InputError(f"{odd[0]} is not an object.")
     records = list(map(_with_inner_phones, records))
+    lifted = zip((place for place, _ in placed), records, strict=True)
     keys = list(islice(dict.fromkeys(key for record in records for key in record), 200))
-    rows = [_row(place, (_flat(record.get(key)) for key in keys)) for place, record in placed]
+    rows = [_row(place, (_flat(record.get(key)) for key in keys)) for place, record in lifted]
     return Found([[_row("the keys", keys), *rows]])
 
 
@@ -183,14 +184,15 @@ def _records(value: Any) -> list[Any]:
         columns = [list(v.values()) if isinstance(v, dict) else v for v in value.values()]
         if all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):  # from pandas
             return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
-        is_named = any(isinstance(value[key], str) for key in value if key.lower() == "name")
-        if is_named or any("mail" in key.lower() for key in value):
+        if any("mail" in key.lower() for key in value):
             return [value]
     lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if len(lists) > 1:  # {"staff": [...], "guests": [...], "rooms": [...]}
         lists = [records for records in lists if _has_names(records[0])]
     if lists:
         return [record for records in lists for record in records]
+    if isinstance(value.get("name"), str):
+        return [value]
     if all(isinstance(v, dict) for v in value.values()):  # keyed by an id
         return list(value.values())
     return [[key, v] for key, v in value.items()]  # names to addresses, or the reverse
