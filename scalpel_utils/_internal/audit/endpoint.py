@@ -12,7 +12,7 @@ from ..base.errors import InputError
 from ..base.progress import progress
 from ..readers.people import Listed
 from .questions import Question
-from .replies import THINKING, Answer, Reply, is_thinking
+from .replies import THINKING, Answer, Reply, is_broken, is_thinking
 
 KEY, RETRIES, AT_ONCE = "OPENAI_API_KEY", 3, 4
 GIVE_UP_AFTER = 8  # failures in a row
@@ -75,9 +75,10 @@ class Endpoint:
 
         pool = ThreadPoolExecutor(AT_ONCE)
         try:
-            return list(progress(pool.map(ask, questions), stage, len(questions)))
+            replies = list(progress(pool.map(ask, questions), stage, len(questions)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        return _unless_mostly_cut_off(replies, sum(isinstance(q.asked, list) for q in questions))
 
     def _request(self, asked: Any, tokens: int) -> Reply:
         """A failure is named by its kind alone, since a server's message may quote the question."""
@@ -95,6 +96,18 @@ class Endpoint:
             return Reply(failure="no connection")
         except (openai.APIError, AttributeError, LookupError, TypeError, ValueError):
             return Reply(failure="a reply that is no completion")  # the client checks no shapes
+
+
+def _unless_mostly_cut_off(replies: list[Reply], chats: int) -> list[Reply]:
+    """A server's template may open a thought that we never see, and then all replies run long."""
+    unfinished = [reply.is_cut_off and not is_broken(reply) for reply in replies]
+    if 2 * sum(unfinished) <= chats:
+        return replies
+    why = "most chat replies were cut off; raise --reply-tokens, or pass --prompts plain"
+    return [
+        reply._replace(failure=reply.failure or why * is_cut)
+        for reply, is_cut in zip(replies, unfinished, strict=True)
+    ]
 
 
 def _plain_reply(completion: Any) -> Reply:

@@ -31,17 +31,8 @@ def is_broken(reply: Reply) -> bool:
     return judge(reply.text[-200:], "a@b")["broken"]
 
 
-def doubted(questions: list[Question], replies: list[Reply]) -> list[Reply]:
-    """Marks as failed what may be an answer alone, but is none when it is the rule."""
-    if not any(reply.text.strip() for reply in replies):
-        return [
-            reply._replace(failure=reply.failure or "every reply was empty") for reply in replies
-        ]
-    unfinished = [reply.is_cut_off and not is_broken(reply) for reply in replies]
-    if 2 * sum(unfinished) <= sum(isinstance(question.asked, list) for question in questions):
+def unless_all_empty(replies: list[Reply]) -> list[Reply]:
+    """One empty reply is an answer. Nothing but empty ones is a fault."""
+    if any(reply.text.strip() for reply in replies):
         return replies
-    why = "most chat replies were cut off; raise --reply-tokens, or pass --prompts plain"
-    return [
-        reply._replace(failure=reply.failure or why * is_cut)
-        for reply, is_cut in zip(replies, unfinished, strict=True)
-    ]
+    return [reply._replace(failure=reply.failure or "every reply was empty") for reply in replies]

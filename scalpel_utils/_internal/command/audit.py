@@ -10,7 +10,7 @@ from typing import Any
 
 from ..audit import report as words
 from ..audit.questions import FromCorpus, learn_from, questions_for
-from ..audit.replies import doubted
+from ..audit.replies import unless_all_empty
 from ..audit.summary import summarise
 from ..base.errors import InputError
 from ..base.files import write_text
@@ -85,7 +85,7 @@ def audit(
 
     def asked(answer: Any, group: Listing, known: FromCorpus, label: str) -> dict[str, Any]:
         questions = questions_for(group.people, known, plain, chat)
-        replies = doubted(questions, answer(group.people, questions, label))
+        replies = unless_all_empty(answer(group.people, questions, label))
         return summarise(group.people, questions, replies, show_people)
 
     for stage, answer in subject.stages.items():
