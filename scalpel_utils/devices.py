@@ -10,6 +10,7 @@ import torch
 
 from ._internal.base.processes import PROCESSES
 from ._internal.base.progress import progress
+from ._internal.models.gradients import backward as backward
 
 Rows = TypeVar("Rows", list[Any], torch.Tensor)
 

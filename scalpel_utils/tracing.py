@@ -70,6 +70,8 @@ class TracedModel:
             weights = {name: w.to(torch.float32, copy=True) for name, w in weights.items()}
         student.load_state_dict(weights, assign=True)
         student.tie_weights()
+        if self.device.type == "cpu" and self.hf.dtype == torch.bfloat16:
+            student.set_attn_implementation("eager")  # the fused backward pass is slow there
         student = with_adapters(student, lora_rank) if lora_rank else student
         return student.to(self.device).eval()
 

@@ -28,7 +28,11 @@ from .flags import settings_for
 from .record import Record
 
 # glibc otherwise returns each large tensor to the system, and faults the next one back in.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31)}
+_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+    "MALLOC_ARENA_MAX": "1",  # the other two do not reach a second thread's own heap
+}
 
 
 def run_profile(
