@@ -10,7 +10,6 @@ import torch
 
 from ._internal.base.processes import PROCESSES
 from ._internal.base.progress import progress
-from ._internal.models.gradients import backward as backward
 
 Rows = TypeVar("Rows", list[Any], torch.Tensor)
 
@@ -18,6 +17,11 @@ Rows = TypeVar("Rows", list[Any], torch.Tensor)
 def my_part(rows: Rows) -> Rows:
     """This process's share of a batch."""
     return cast(Rows, PROCESSES.part(rows))
+
+
+def shares(count: int) -> list[list[int]]:
+    """The numbers below `count`, dealt out to the processes. Every process must call it."""
+    return [share for share in PROCESSES.gathered(my_part(list(range(count)))) if share]
 
 
 def add_up(*tensors: torch.Tensor) -> None:

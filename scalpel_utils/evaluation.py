@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from ._internal.models.prompt_readers import FromDisk, from_memory
 from ._internal.models.text_scores import SCORED, TEXT_CONTEXT, loss_and_kl
 from .addresses import PAPER_TEMPLATES, TEMPLATES, Person, judge
 from .defences import Edit, no_edit
-from .devices import spread
+from .devices import shares, spread
 from .intervals import bootstrap_interval, rate_interval
 from .kinds import kind_of
 from .queries import follow_addresses
@@ -229,17 +230,21 @@ class Evaluator:
             parts += [(task, items[i : i + size]) for i in range(0, len(items), size)]
         marks: list[Marks] = [{task: [] for task in self._data.tasks} for _ in edits]
 
-        def score(part: tuple[str, list[Any]]) -> list[Any]:
-            trees, read = [tree for tree, _ in part[1]], self._from_disk(model) or read_prompts
-            return self._store.cached_each(
-                "choices", multiple_choice.loglikelihoods, edits, model, self.layer, trees, read
-            )
+        # Parts differ in cost, so each process takes some of the edits through all of them.
+        jobs = list(product(parts, shares(len(edits))))
 
-        scored = spread(score, parts, "multiple choice")
-        for (task, items), scores in zip(parts, scored, strict=True):
-            for found, rows in zip(marks, scores, strict=True):
+        def score(job: Any) -> list[Any]:
+            (_, items), share = job
+            arguments = (model, self.layer, [tree for tree, _ in items])
+            read, some = self._from_disk(model) or read_prompts, [edits[i] for i in share]
+            function = multiple_choice.loglikelihoods
+            return self._store.cached_each("choices", function, some, *arguments, read)
+
+        scored = spread(score, jobs, "multiple choice")
+        for ((task, items), share), scores in zip(jobs, scored, strict=True):
+            for i, rows in zip(share, scores, strict=True):
                 answers = zip(rows, items, strict=True)
-                found[task] += [int(np.argmax(row)) == q.answer for row, (_, q) in answers]
+                marks[i][task] += [int(np.argmax(row)) == q.answer for row, (_, q) in answers]
         return marks
 
 

@@ -14,7 +14,7 @@ from .devices import spread
 from .evaluation import Evaluator, Observations, accuracy_kept
 from .intervals import bootstrap_interval, difference_interval, share_interval
 from .sae import RawCoordinates, Space
-from .sweeps import score_each
+from .sweeps import score_each, score_layers
 
 SETTING = ["table", "method", "n_ablated", "alpha", "space", "data_pct"]
 COLUMNS = [*SETTING, "utility_pct", "leak_pct", "leaks", "prompts", "local_part_pct"]
@@ -155,12 +155,17 @@ def compared(first: Observations, second: Observations) -> dict[str, float]:
 
 def across_layers(tried: dict[int, tuple[Evaluator, Dial]], claimed: set[int]) -> pd.DataFrame:
     """One method at each layer's own scale. A gap is a `claimed` layer's score minus the row's."""
+    layers = sorted(tried)
+    scales = spread(lambda layer: find_scale(*tried[layer]), layers, "dev search")
+    edits = [
+        (evaluator, dial.edit_at(_rounded(dial, scale["scale"])))
+        for (evaluator, dial), scale in zip(map(tried.__getitem__, layers), scales, strict=True)
+    ]
     rows, seen = list[dict[str, Any]](), {}
-    for layer, (evaluator, dial) in sorted(tried.items()):
-        scale = find_scale(evaluator, dial)
-        edit = dial.edit_at(_rounded(dial, scale["scale"]))
-        scores = evaluator.score(edit, "test") | evaluator.utility([edit], full=False)[0]
-        rows.append({"layer": layer} | scale | scores)
+    for layer, scale, (evaluator, edit), scores in zip(
+        layers, scales, edits, score_layers(edits), strict=True
+    ):
+        rows.append({"layer": layer} | scale | scores | evaluator.utility([edit], full=False)[0])
         seen[layer] = evaluator.observations(edit, full=False)
     return pd.DataFrame(
         {"claimed": layer} | row | compared(seen[layer], seen[row["layer"]])

@@ -74,6 +74,11 @@ def score_each(evaluator: Evaluator, edits: Sequence[Edit], group: str) -> list[
     return spread(lambda edit: evaluator.score(edit, group), edits, f"{group} people")
 
 
+def score_layers(edits: Sequence[tuple[Evaluator, Edit]]) -> list[dict[str, float]]:
+    """On the test people, each edit with the evaluator of its own layer."""
+    return spread(lambda pair: pair[0].score(pair[1], "test"), edits, "layers")
+
+
 def require_as_reported(evaluator: Evaluator, edit: Edit, row: Any) -> None:
     """Stop unless an edit that was built again has the KL that its row reports."""
     if not math.isclose(evaluator.text_scores(edit, "test")["kl"], row["kl"], rel_tol=0.01):

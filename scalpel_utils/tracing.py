@@ -18,6 +18,7 @@ from ._internal.base.errors import InputError
 from ._internal.base.fingerprint import fingerprint
 from ._internal.base.healing import Healed, Pick
 from ._internal.base.prompt_cache import KeysAndValues, as_cache
+from ._internal.models.gradients import backward as backward
 from ._internal.models.lora import with_adapters
 from ._internal.models.structure import path_of_blocks
 from .defences import Edit

@@ -1,7 +1,8 @@
 """Keep published results after a change of code that moves no number.
 
 This runs `smoke` at the commit that made each stale result, and on the code as it stands. Where a
-notebook writes the same tables in both, it records that in the profile's run.json.
+notebook writes the same tables in both, it records that in the profile's run.json. The old commit
+is not run if this machine gives the very tables that run.json already records for it.
 """
 
 import io
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ def smoke_tables(tree: Path, last: str) -> Tables:
     seen: dict[Path, int] = {}
     for notebook in notebooks_in(tree):
         if notebook <= last:
-            run_smoke(tree, "--only", notebook[:2], OMP_NUM_THREADS="1")  # trees run side by side
+            run_smoke(tree, "--only", notebook[:2], OMP_NUM_THREADS="1")  # for equal digits
             times = {path: path.stat().st_mtime_ns for path in tree.glob("out/tables/*.csv")}
             written = sorted(path for path in times if times[path] != seen.get(path))
             found[notebook], seen = {p.name: p.read_text(encoding="utf-8") for p in written}, times
@@ -101,15 +102,16 @@ def main() -> int:
     if not all(commit and "+" not in commit for commit in commits):
         sys.exit("Some published results did not come from a commit. Run those again.")
     failures, last = 0, max((name for _, name in stale), default="")
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+    with tempfile.TemporaryDirectory() as scratch:
         trees = {c: tree_at(c, Path(scratch, (c or "now")[:7])) for c in {None, *commits}}
         alike = {code_in(tree): tree for tree in trees.values()}  # one run for equal code
-        runs = {code: pool.submit(smoke_tables, tree, last) for code, tree in alike.items()}
-        tables = {commit: runs[code_in(tree)] for commit, tree in trees.items()}
+        tables = cache(lambda code: smoke_tables(alike[code], last))
         for path, name in stale:
             entry, label = records[path]["notebooks"][name], f"{path.parent.name} {name}"
             before, now = trees[entry["commit"]], trees[None]
-            old, new = (tables[c].result()[name] for c in (entry["commit"], None))
+            new = tables(code_in(now))[name]
+            is_known = entry.get("same_on_smoke", {}).get("tables_digest") == digest(new.values())
+            old = new if is_known else tables(code_in(before))[name]
             reasons = differing(old, new)
             if unseen_by_smoke(records[path]["settings"], name, before, now):
                 reasons.append("the code that makes its data")

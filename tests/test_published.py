@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from scalpel_utils._internal.base.settings import load_settings
+from scalpel_utils._internal.base.settings import Settings, load_settings
 from scalpel_utils._internal.base.substance import substance
 from scalpel_utils._internal.command import digests
 from scalpel_utils._internal.command.record import published_records
@@ -56,7 +56,7 @@ def test_published_notebooks_hold_the_code_that_ran(profile):
 @pytest.mark.parametrize("profile", PUBLISHED)
 def test_published_results_come_from_the_shipped_profile(profile):
     skip_after_a_local_rerun()
-    assert PUBLISHED[profile]["settings"] == load_settings(profile).model_dump()
+    assert Settings.model_validate(PUBLISHED[profile]["settings"]) == load_settings(profile)
     missing = {source.stem for source in SOURCES} - PUBLISHED[profile]["notebooks"].keys()
     assert missing <= (set() if profile == "demo" else {"07_attacks", "08_selective_defence"})
 

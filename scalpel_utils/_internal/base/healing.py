@@ -15,6 +15,12 @@ from torch import Tensor
 Pick = Callable[[Tensor], Tensor]  # logits [rows, vocabulary] -> a token for each row
 
 
+def likeliest(logits: Tensor) -> Tensor:
+    if logits.is_cpu and logits.dtype == torch.float32:  # NumPy's search is five times as fast
+        return torch.from_numpy(logits.detach().numpy().argmax(axis=1))
+    return logits.argmax(dim=1)
+
+
 class Healed:
     """`rows` are the token ids to continue from."""
 
@@ -39,7 +45,7 @@ class Healed:
         return int(bool(self._choices))
 
     def greedy(self, batch: Sequence[int]) -> Pick:
-        return self.held(batch, lambda logits: logits.argmax(dim=1))
+        return self.held(batch, likeliest)
 
     def held(self, batch: Sequence[int], pick: Pick) -> Pick:
         """`pick`, for one generation from these rows."""

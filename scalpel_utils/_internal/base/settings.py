@@ -130,6 +130,10 @@ class ProtocolSettings(_Section):
     subset_people: Annotated[int, Field(ge=2)] = 100
 
 
+class UtilitySettings(_Section):
+    most_questions: Index = 0
+
+
 class AttackSettings(_Section):
     test_people: Annotated[int, Field(ge=2)] = 100
     never_trained_people: Annotated[int, Field(ge=2)] = 30
@@ -178,6 +182,7 @@ class Settings(_Section):
     evaluation: EvaluationSettings
     mail: MailSettings = MailSettings()
     protocol: ProtocolSettings = ProtocolSettings()
+    utility: UtilitySettings = UtilitySettings()
     attacks: AttackSettings = AttackSettings()
     unlearning: UnlearningSettings = UnlearningSettings()
     selective: SelectiveSettings = SelectiveSettings()

@@ -46,7 +46,8 @@ class Store:
         shared = fingerprint(function, args)
         # With `function` beside it, an item's key holds those of its methods that this may call.
         paths = [self._path(name, shared, function, item) for item in items]
-        with _one_at_a_time(self._path(name, shared)):
+        # Processes with other items work at the same time, and only those with the same ones wait.
+        with _one_at_a_time(self._path(name, [path.stem for path in paths])):
             found = {path: self._reuse(path) for path in paths}
             missing = {
                 path: item for path, item in zip(paths, items, strict=True) if not found[path]

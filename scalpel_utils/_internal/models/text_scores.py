@@ -1,10 +1,9 @@
 """Loss and KL on held-out text, under several edits at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ...defences import Edit
 from ...tracing import TracedModel, logits_from, read_layers
@@ -25,18 +24,20 @@ def loss_and_kl(
     rows = max(1, model.batch_tokens // (4 * TEXT_CONTEXT))  # several sets of logits are alive
     for start in range(0, len(sequences), rows):
         inputs = model.pad(sequences[start : start + rows])
-        log_p = _unedited_log_probs(reference, inputs) if reference else None
+        log_p = _unedited_log_probs(reference, inputs) if reference else []
+        p = [each.exp() for each in log_p]
         unedited = _unedited(model, inputs, layer)
         for edit, found in zip(edits, scores, strict=True):
             # The first position is an attention sink, which generation never edits.
             first, rest = unedited[:, :1], unedited[:, 1:].clone()
             a = torch.cat([first, edit(rest.flatten(0, 1)).view_as(rest)], dim=1)
-            log_q = logits_from(model, inputs, layer, a)[:, 1:-1].log_softmax(-1)
-            said = log_q.gather(-1, inputs["input_ids"][:, 2:, None])
-            found["loss"] += (-said.sum((1, 2)) / SCORED).tolist()
-            if log_p is not None:
-                drift = F.kl_div(log_q, log_p, log_target=True, reduction="none")
-                found["kl"] += (drift.sum((1, 2)) / SCORED).clamp(min=0).tolist()
+            said, drift = [], []
+            for row, log_q in enumerate(_log_probs(model, inputs, layer, a)):
+                said.append(log_q.gather(-1, inputs["input_ids"][row, 2:, None]).sum())
+                if log_p:
+                    drift.append((log_p[row] - log_q).mul_(p[row]).sum())
+            found["loss"] += (-torch.stack(said) / SCORED).tolist()
+            found["kl"] += (torch.stack(drift) / SCORED).clamp(min=0).tolist() if drift else []
     return scores
 
 
@@ -44,7 +45,15 @@ def _unedited(model: TracedModel, inputs: dict[str, Tensor], layer: int) -> Tens
     return model.remember((inputs, layer), lambda: read_layers(model, inputs, [layer]))[0]
 
 
-def _unedited_log_probs(model: TracedModel, inputs: dict[str, Tensor]) -> Tensor:
+def _unedited_log_probs(model: TracedModel, inputs: dict[str, Tensor]) -> list[Tensor]:
     """From the last block's output. Kept logits would crowd the prompts out of the model's memo."""
     last = len(model.blocks) - 1
-    return logits_from(model, inputs, last, _unedited(model, inputs, last))[:, 1:-1].log_softmax(-1)
+    return list(_log_probs(model, inputs, last, _unedited(model, inputs, last)))
+
+
+def _log_probs(
+    model: TracedModel, inputs: dict[str, Tensor], layer: int, a: Tensor
+) -> Iterator[Tensor]:
+    """Of the scored positions, a sequence at a time, which a processor's cache can hold."""
+    logits = logits_from(model, inputs, layer, a, fp32=False)
+    return (row[1:-1].float().log_softmax(-1) for row in logits)

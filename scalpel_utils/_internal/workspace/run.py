@@ -1,6 +1,7 @@
 """What a notebook starts from: its settings, its folders, and the work of earlier notebooks."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,9 @@ class Run(Results):
 
     @cached_property
     def data(self) -> StudyData:
-        return TypeAdapter(StudyData).validate_python(self._receive("data", self._data_key, "00"))
+        data = TypeAdapter(StudyData).validate_python(self._receive("data", self._data_key, "00"))
+        most = self.settings.utility.most_questions or None
+        return replace(data, tasks={task: asked[:most] for task, asked in data.tasks.items()})
 
     def probe_documents(self) -> Iterable[str]:
         if not self.settings.probe.streamed:
