@@ -130,8 +130,9 @@ class ProtocolSettings(_Section):
     subset_people: Annotated[int, Field(ge=2)] = 100
 
 
-class UtilitySettings(_Section):
+class ShortcutSettings(_Section):
     most_questions: Index = 0
+    tuned_on_subset: bool = False
 
 
 class AttackSettings(_Section):
@@ -182,7 +183,7 @@ class Settings(_Section):
     evaluation: EvaluationSettings
     mail: MailSettings = MailSettings()
     protocol: ProtocolSettings = ProtocolSettings()
-    utility: UtilitySettings = UtilitySettings()
+    shortcuts: ShortcutSettings = ShortcutSettings()
     attacks: AttackSettings = AttackSettings()
     unlearning: UnlearningSettings = UnlearningSettings()
     selective: SelectiveSettings = SelectiveSettings()

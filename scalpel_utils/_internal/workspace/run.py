@@ -97,7 +97,7 @@ class Run(Results):
     @cached_property
     def data(self) -> StudyData:
         data = TypeAdapter(StudyData).validate_python(self._receive("data", self._data_key, "00"))
-        most = self.settings.utility.most_questions or None
+        most = self.settings.shortcuts.most_questions or None
         return replace(data, tasks={task: asked[:most] for task, asked in data.tasks.items()})
 
     def probe_documents(self) -> Iterable[str]:
@@ -173,6 +173,12 @@ class Run(Results):
     ) -> Evaluator:
         sizes, protocol = self.settings.evaluation, self.settings.protocol
         return Evaluator(model, layer, self.data, sizes, self.store, reference, censor, protocol)
+
+    def for_tuned(self, evaluator: Evaluator) -> Evaluator:
+        """The evaluator that our tuned variants are reported with."""
+        if self.settings.shortcuts.tuned_on_subset:
+            return evaluator.on_first(self.settings.protocol.subset_people)
+        return evaluator
 
     # Steps that run a notebook's definitions, unless a user's own files rule them out
 
