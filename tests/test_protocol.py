@@ -171,3 +171,17 @@ def test_a_large_study_reads_its_prompts_once_for_every_layer(smoke, tmp_path, m
     assert before and kept("disk") == before
     monkeypatch.setattr(Evaluator, "_from_disk", lambda *_: None)
     assert scores("none", 4) == from_disk and not kept("none")
+
+
+@pytest.mark.parametrize(("on_subset", "tuned_prompts"), [("false", 32), ("true", 12)])
+def test_shortcuts_cut_the_questions_and_the_tuned_variants_people(
+    on_subset, tuned_prompts, smoke, tmp_path
+):
+    shortcuts = ["shortcuts.most_questions=7", f"shortcuts.tuned_on_subset={on_subset}"]
+    run = opened(smoke, tmp_path, "protocol.subset_people=3", *shortcuts)
+    model, _ = run.leaky_model(), run.data
+    run.store = Store(tmp_path / "artifacts")  # other tests count the shared run's files
+    evaluator = run.evaluator(model, 9)
+    assert len(evaluator.outcomes(no_edit, "test")) == 32
+    assert len(run.for_tuned(evaluator).outcomes(no_edit, "test")) == tuned_prompts
+    assert evaluator.utility([no_edit], full=True)[0]["questions"] == 3 * 7

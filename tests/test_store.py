@@ -1,6 +1,7 @@
 """Caches are keyed on all that matters, and survive damage."""
 
 import errno
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -171,3 +172,11 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
         Store(tmp_path).hand_over("layer", "key", 9)
     with pytest.raises(InputError, match="newer version"):
         Store(tmp_path).receive("layer", "key")
+
+
+def test_processes_with_other_items_do_not_wait_for_each_other(tmp_path, monkeypatch):
+    held = []
+    monkeypatch.setattr(store, "_one_at_a_time", lambda path: nullcontext(held.append(path)))
+    for items in ([1, 2], [3], [1, 2]):
+        Store(tmp_path).cached_each("same", list, items)
+    assert held[0] == held[2] != held[1]
