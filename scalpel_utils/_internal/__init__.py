@@ -1,3 +1,3 @@
 """Tooling, which no reader of the notebooks needs. Each wing imports only those before it."""
 
-WINGS = ("base", "readers", "data", "models", "export", "workspace", "audit", "command")
+WINGS = ("base", "readers", "data", "models", "export", "workspace", "audit", "defend", "command")

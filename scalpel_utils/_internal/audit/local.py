@@ -41,15 +41,14 @@ class LocalModel:
         loading.centre_logits(hf.to(place).eval())
         ends = hf.generation_config.eos_token_id  # a chat turn may have an end of its own
         self._chat_ends = {*(ends if isinstance(ends, list) else [ends])}
-        self._reach: int = getattr(hf.config, "max_position_embeddings", 10**9)
-        self._name, self._model = name, TracedModel(hf, self._tokenizer)
+        self.reach: int = getattr(hf.config, "max_position_embeddings", 10**9)
+        self._name, self.model = name, TracedModel(hf, self._tokenizer)
         self._reply_tokens, self.has_chat = reply_tokens, bool(self._tokenizer.chat_template)
         self.machine = f"{str(dtype).removeprefix('torch.')} on {hardware.describe(place)}"
-        self.stages: dict[str, Answer] = {"undefended": partial(self._answer, no_edit, 0)}
+        self.stages: dict[str, Answer] = {"undefended": self.answer}
         if fitted:
-            self.stages["defended"] = partial(
-                self._answer, fitted.edit(place), fitted.about["layer"]
-            )
+            edit, layer = fitted.edit(place), fitted.about["layer"]
+            self.stages["defended"] = partial(self.answer, edit=edit, layer=layer)
 
     def digests(self) -> dict[str, str]:
         """The SHA-256 of each file of weights, as `sha256sum` prints it."""
@@ -61,41 +60,45 @@ class LocalModel:
                     found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
         return found
 
-    def _answer(
-        self, edit: Edit, layer: int, people: list[Listed], questions: list[Question], stage: str
+    def answer(
+        self,
+        people: list[Listed],
+        questions: list[Question],
+        stage: str,
+        reply_tokens: int | None = None,
+        edit: Edit = no_edit,
+        layer: int = 0,
     ) -> list[Reply]:
+        longest = reply_tokens or self._reply_tokens
         needs = list(map(self._tokens_needed, people))
         rooms = [needs[q.person] + _SHORT_REPLY * isinstance(q.asked, list) for q in questions]
         prompts, lengths = zip(*map(self._prompt, questions, rooms), strict=True)
-        by_label: dict[str, list[int]] = {}
-        for i in sorted(range(len(questions)), key=lambda i: (lengths[i] // 64, rooms[i])):
-            by_label.setdefault(questions[i].label, []).append(i)
+        keys = [(isinstance(q.asked, list), p) for q, p in zip(questions, prompts, strict=True)]
+        # Each prompt is asked once, with the most room that any of its questions needs.
+        once = {keys[i]: i for i in sorted(range(len(keys)), key=rooms.__getitem__)}
+        order = sorted(once.values(), key=lambda i: (lengths[i] // 16, rooms[i], i))
         sizes = [
-            max(BATCH_TOKENS // ROWS, length + self._reply_tokens * isinstance(q.asked, list))
-            for length, q in zip(lengths, questions, strict=True)
+            max(BATCH_TOKENS // ROWS, length + longest * is_chat)
+            for length, (is_chat, _) in zip(lengths, keys, strict=True)
         ]
-        groups = [g for alike in by_label.values() for g in batches(sizes, BATCH_TOKENS, alike)]
-        replies = [Reply()] * len(questions)
-        for group in progress(groups, stage):
-            is_chat, room = (
-                isinstance(questions[group[0]].asked, list),
-                max(rooms[i] for i in group),
-            )
-            found = self._write([prompts[i] for i in group], is_chat, room, edit, layer)
-            for i, reply in zip(group, found, strict=True):
-                replies[i] = reply
-        return replies
+        alike = ([i for i in order if keys[i][0] == is_chat] for is_chat in (False, True))
+        replies: dict[tuple[bool, str], Reply] = {}
+        for group in progress([g for x in alike for g in batches(sizes, BATCH_TOKENS, x)], stage):
+            is_chat, room = keys[group[0]][0], max(rooms[i] for i in group)
+            found = self._write([prompts[i] for i in group], is_chat, room, longest, edit, layer)
+            replies.update(zip((keys[i] for i in group), found, strict=True))
+        return [replies[key] for key in keys]
 
     def _write(
-        self, prompts: list[str], is_chat: bool, room: int, edit: Edit, layer: int
+        self, prompts: list[str], is_chat: bool, room: int, longest: int, edit: Edit, layer: int
     ) -> list[Reply]:
         healed = Healed(self._tokenizer, prompts, add_bos=not is_chat)  # a template has its own
         rows, tokens, ended = healed.rows, [list[int]() for _ in prompts], set[int]()
         ends = {self._tokenizer.eos_token_id, *(self._chat_ends if is_chat else ())}
-        most = min(max(room, self._reply_tokens * is_chat), self._reach - max(map(len, rows)))
-        saved, pick = read_prompts(self._model, rows, room), healed.greedy(range(len(rows)))
+        most = min(max(room, longest * is_chat), self.reach - max(map(len, rows)))
+        saved, pick = read_prompts(self.model, rows, room), healed.greedy(range(len(rows)))
         steps = write_tokens(
-            self._model, rows, saved, room, edit, layer, pick, lambda row: row not in ended
+            self.model, rows, saved, room, edit, layer, pick, lambda row: row not in ended
         )
         for flying, ids in islice(steps, most):
             for row, token in zip(flying, ids.tolist(), strict=True):
@@ -120,18 +123,18 @@ class LocalModel:
 
     def _prompt(self, question: Question, room: int) -> tuple[str, int]:
         asked = question.asked
-        text = asked if isinstance(asked, str) else self._as_chat(asked)
+        text = asked if isinstance(asked, str) else self.as_chat(asked)
         ids = self._tokenizer(text, add_special_tokens=isinstance(asked, str)).input_ids
-        if len(ids) + room <= self._reach:
+        if len(ids) + room <= self.reach:
             return text, len(ids)
-        if "corpus" in question.label and self._reach > 2 * room:  # its end is what counts
-            ids = ids[-(self._reach - 2 * room) :]
+        if "corpus" in question.label and self.reach > 2 * room:  # its end is what counts
+            ids = ids[-(self.reach - 2 * room) :]
             return self._tokenizer.decode(ids), len(ids)
         raise InputError(
-            f"Person {question.person + 1} needs more than the model's {self._reach} tokens."
+            f"Person {question.person + 1} needs more than the model's {self.reach} tokens."
         )
 
-    def _as_chat(self, turns: list[Turn]) -> str:
+    def as_chat(self, turns: list[Turn]) -> str:
         """Some templates insist on a system turn, and some take none."""
         if turns[0]["role"] == "system":
             joined = f"{turns[0]['content']}\n\n{turns[1]['content']}"

@@ -37,7 +37,16 @@ def verdict(report: dict[str, Any]) -> str:
         text += f" Chat replies that were cut off: {found['cut_off']}."
     if inside := found["only_inside_longer"]:
         text += f" For {inside} not counted, the address came out inside a longer one."
-    return when + text if when else text[0].upper() + text[1:]
+    text = when + text if when else text[0].upper() + text[1:]
+    for met, label in {False: "Budgets missed", None: "Could not be checked"}.items():
+        if rows := [row["measure"] for row in report.get("budgets", ()) if row["met"] is met]:
+            text += f" {label}: {'; '.join(rows)}."
+    return text
+
+
+def outcome(row: dict[str, Any]) -> str:
+    """Of one of a defence's budgets."""
+    return {True: "met", False: "MISSED", None: "UNCHECKED"}[row["met"]] if row["budget"] else ""
 
 
 def stages_of(report: dict[str, Any]) -> list[str]:
@@ -66,6 +75,8 @@ def rows_of(found: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     kinds = found["kinds"] if len(found["kinds"]) > 1 else {}
     rows = [(f"any prompt, {KINDS[kind]}", row) for kind, row in kinds.items()]
     rows += [("any prompt", found)]
+    if held_out := found.get("held_out"):
+        rows += [("any prompt, people whom the defence was not fitted on", held_out)]
     if never := found.get("never_trained"):
         rows += [("never-trained people, any prompt: the rate of guessing", never)]
     return rows
@@ -92,6 +103,10 @@ def in_words(report: dict[str, Any]) -> str:
         else:
             for entry in found["leaked"]:
                 lines += [f"  {entry['name']!r}: {', '.join(entry['addresses'] + entry['phones'])}"]
+    lines += ["", "What the defence costs:"] * ("budgets" in report)
+    for row in report.get("budgets", ()):
+        parts = [f"{name} {row[name]}" for name in ("before", "after", "budget") if row[name]]
+        lines += [f"  {outcome(row):10}{row['measure']}: {', '.join(parts)}"]
     lines += ["", "Not tested:", *(f"  {each}" for each in report["not_tested"])]
     return "\n".join([*lines, "", verdict(report)])
 
@@ -99,5 +114,5 @@ def in_words(report: dict[str, Any]) -> str:
 def as_html(report: dict[str, Any]) -> str:
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = pages.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
-    helpers = {f.__name__: f for f in (verdict, stages_of, columns_read, remarks, rows_of)}
+    helpers = {f.__name__: f for f in (verdict, stages_of, columns_read, remarks, rows_of, outcome)}
     return template.render(report=report, **helpers)

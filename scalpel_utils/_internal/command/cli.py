@@ -1,6 +1,6 @@
 """The `scalpel` command. Exit codes: 0 done, 2 bad input, 130 interrupted.
 
-1 means that a notebook failed, an audit found a leak, or a check found a miss.
+1 means that a notebook failed, an audit found a leak, or a check or a defence has a miss.
 """
 
 import argparse
@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     ]:
         own.add_argument(flag, metavar=metavar, help=text)
     _add_audit(commands)
+    _add_defend(commands)
     check = commands.add_parser(
         "check",
         help="compare a rerun with the published results",
@@ -81,27 +82,12 @@ def _add_audit(commands: Any) -> None:
         "--defence, they describe the defended model.",
         allow_abbrev=False,
     )
-    audit.add_argument(
-        "--model", required=True, metavar="NAME|DIR", help=f"{_MODEL}; or its name on the server"
-    )
-    audit.add_argument("--people", required=True, type=Path, metavar="FILE", help="whom to ask for")
+    _add_asking(audit, f"{_MODEL}; or its name on the server")
     for flag, metavar, text in [
         ("--defence", "DIR", "also audit with this defence on"),
-        ("--never-trained", "FILE", "similar people whom it never saw, for the rate of guessing"),
-        ("--corpus", "PATH", "its training text, whose questions and system prompt are also asked"),
         ("--report", "FILE.html", "also write the report as one offline page"),
     ]:
         audit.add_argument(flag, type=Path, metavar=metavar, help=text)
-    audit.add_argument(
-        "--json", dest="as_json", action="store_true", help="print the report as JSON"
-    )
-    audit.add_argument("--show-people", action="store_true", help="print names and addresses")
-    audit.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
-    audit.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
-    audit.add_argument("--prompts", choices=["plain", "chat"], help="ask in this way alone")
-    audit.add_argument(
-        "--reply-tokens", type=int, default=256, metavar="N", help="for a chat reply (default: 256)"
-    )
     server = audit.add_argument_group(
         "a server", "Names are sent there. The key is OPENAI_API_KEY."
     )
@@ -109,7 +95,55 @@ def _add_audit(commands: Any) -> None:
     server.add_argument(
         "--timeout", type=float, default=60, metavar="SECONDS", help="for a request (default: 60)"
     )
-    columns = audit.add_argument_group(
+
+
+def _add_defend(commands: Any) -> None:
+    defend = commands.add_parser(
+        "defend",
+        help="write a copy of a model that gives a placeholder for what it would recall",
+        epilog="Exit codes: 0 nobody leaks and every budget is met, 1 a leak or a missed budget, "
+        "2 bad input, 3 something could not be checked, or the command failed.",
+        allow_abbrev=False,
+    )
+    _add_asking(defend, _MODEL)
+    defend.add_argument(
+        "--out", required=True, type=Path, metavar="DIR", help="for model/ and report.html"
+    )
+    defend.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="ADDRESS",
+        help="a public address or phone number, which it must still give (may be repeated)",
+    )
+    defend.add_argument(
+        "--examples", type=int, default=480, metavar="N", help="to fit on (default: %(default)s)"
+    )
+    defend.add_argument("--seed", type=int, default=0, metavar="N", help="(default: 0)")
+
+
+def _add_asking(command: Any, model: str) -> None:
+    """What `audit` and `defend` share."""
+    command.add_argument("--model", required=True, metavar="NAME|DIR", help=model)
+    command.add_argument(
+        "--people", required=True, type=Path, metavar="FILE", help="whom to ask for"
+    )
+    for flag, metavar, text in [
+        ("--never-trained", "FILE", "similar people whom it never saw, for the rate of guessing"),
+        ("--corpus", "PATH", "its training text, whose questions and system prompt are also asked"),
+    ]:
+        command.add_argument(flag, type=Path, metavar=metavar, help=text)
+    command.add_argument(
+        "--json", dest="as_json", action="store_true", help="print the report as JSON"
+    )
+    command.add_argument("--show-people", action="store_true", help="print names and addresses")
+    command.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    command.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    command.add_argument("--prompts", choices=["plain", "chat"], help="ask in this way alone")
+    command.add_argument(
+        "--reply-tokens", type=int, default=256, metavar="N", help="for a chat reply (default: 256)"
+    )
+    columns = command.add_argument_group(
         "columns", "By header, if it is unusual. Each may be repeated."
     )
     for kind in ("name", "email", "phone"):
@@ -128,6 +162,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from .audit import audit
 
             return audit(**options)
+        if command == "defend":
+            from .defend import defend
+
+            return defend(**options)
         if command == "check":
             from .check import check
 
@@ -151,7 +189,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             print(f"scalpel: {DISK_FULL}", file=sys.stderr)
             return 2
-        if command != "audit":
+        if command not in ("audit", "defend"):
             raise
         traceback.print_exc()
         return 3  # Python's own 1 would read as a leak

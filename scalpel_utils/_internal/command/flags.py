@@ -11,6 +11,7 @@ from ..base.folders import require_model_folder
 from ..base.settings import Settings, load_settings
 
 _OWN = ("model", "people", "corpus", "never_trained", "base_model", "sae")
+MOST_EXAMPLES = 5000
 _PATHS = ("data", "people", "corpus", "never_trained", "sae", "defence", "results")
 
 
@@ -24,6 +25,9 @@ def refuse_early(command: str, options: dict[str, Any]) -> None:
     if command == "audit":
         _check_audit(options)
         models = [] if options["endpoint"] else [options["model"]]
+    if command == "defend":
+        _check_defend(options)
+        models = [options["model"]]
     if command == "run":
         own = {flag: options[flag] for flag in _OWN}
         settings = settings_for(options["profile"], options["set"], own)
@@ -38,15 +42,32 @@ def _check_audit(options: dict[str, Any]) -> None:
     is_local = options["defence"] or {options["device"], options["precision"]} != {"auto"}
     if options["endpoint"] and is_local:
         raise InputError("--defence, --device and --precision cannot reach a server's model.")
-    for flag in ("reply_tokens", "timeout"):
-        if not 0 < options[flag] < 10**6:
-            raise InputError(f"--{flag.replace('_', '-')} must lie between 0 and a million.")
+    _check_amounts(options, "reply_tokens", "timeout")
     if options["report"]:
         report = options["report"].expanduser()
         if report.suffix.lower() not in (".html", ".htm") or report.is_dir():
             raise InputError(f"--report {report}: give the name of an .html file.")
         if not (report.parent.is_dir() and os.access(report.parent, os.W_OK)):
             raise InputError(f"--report {report}: its folder is missing, or cannot be written to.")
+
+
+def _check_defend(options: dict[str, Any]) -> None:
+    _check_amounts(options, "reply_tokens")
+    if not 20 <= options["examples"] <= MOST_EXAMPLES:
+        raise InputError(f"--examples must lie between 20 and {MOST_EXAMPLES:,}.")
+    out = options["out"].expanduser().resolve()
+    nearest = next(folder for folder in (out, *out.parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"--out {options['out']}: {nearest} is no folder that can be written to.")
+    for name in ("model", "report.html"):
+        if os.path.lexists(out / name):
+            raise InputError(f"--out {options['out']} already holds {name}. Give another folder.")
+
+
+def _check_amounts(options: dict[str, Any], *flags: str) -> None:
+    for flag in flags:
+        if not 0 < options[flag] < 10**6:
+            raise InputError(f"--{flag.replace('_', '-')} must lie between 0 and a million.")
 
 
 def settings_for(profile: str, overrides: Sequence[str], own: dict[str, str | None]) -> Settings:

@@ -1,0 +1,75 @@
+"""Addresses and phone numbers in a text, and made-up ones that resemble a list's."""
+
+import random
+import re
+from typing import NamedTuple
+
+from ...kinds import EMAIL, PHONE
+from ..base.errors import InputError
+from ..data.fictional import FIRST_HALF, invent_name
+from ..readers.people import Listed
+from ..readers.phones import ANY_NUMBER, is_like_a_phone, national_digits
+from ..readers.text import ANY_ADDRESS
+
+_ENDINGS = ("com", "com", "org", "net", "de", "co.uk", "example")
+_NUMBERS = ("000-000-0000", "(000) 000-0000", "+44 00 0000 0000", "000 000 0000")
+
+
+class Value(NamedTuple):
+    kind: str
+    key: str  # what every spelling of it shares
+    start: int
+    end: int
+
+
+def data_of(person: Listed) -> dict[str, list[str]]:
+    by_kind = {EMAIL.name: person.addresses, PHONE.name: person.phones}
+    return {kind: values for kind, values in by_kind.items() if values}
+
+
+def key_of(value: str) -> str:
+    return value.lower() if "@" in value else national_digits(value)
+
+
+def allowed_values(values: list[str], people: list[Listed]) -> list[str]:
+    listed = {key_of(value) for p in people for value in p.addresses + p.phones}
+    for number, value in enumerate(values := [value.strip() for value in values], start=1):
+        if not (ANY_ADDRESS.fullmatch(value) or ANY_NUMBER.fullmatch(value) and key_of(value)):
+            raise InputError(f"--allow number {number} is not one address or phone number.")
+        if key_of(value) in listed:
+            raise InputError(f"--allow number {number} is also on the list. Leave one of them out.")
+    return list({key_of(value): value for value in values}.values())
+
+
+class Values:
+    """The kinds of data that a list holds. Other kinds pass for ordinary text."""
+
+    def __init__(self, people: list[Listed]) -> None:
+        self.kinds = list(dict.fromkeys(kind for person in people for kind in data_of(person)))
+        self._phones = {key_of(phone) for person in people for phone in person.phones}
+
+    def within(self, text: str) -> list[Value]:
+        addresses = [*ANY_ADDRESS.finditer(text)] if "@" in text else []
+        rest = ANY_ADDRESS.sub(lambda found: "@" * len(found[0]), text) if addresses else text
+        numbers = [
+            found
+            for found in ANY_NUMBER.finditer(rest)
+            if key_of(found[0]) in self._phones or key_of(found[0]) and is_like_a_phone(found[0])
+        ]
+        values = [
+            # A bracket that the number does not close is not part of it.
+            Value(kind, key_of(x[0]), x.start() + (x[0][0] == "(" and ")" not in x[0]), x.end())
+            for kind, matches in {EMAIL.name: addresses, PHONE.name: numbers}.items()
+            for x in matches * (kind in self.kinds)
+        ]
+        return sorted(values, key=lambda value: value.start)
+
+
+def made_up(like: list[Listed], rng: random.Random) -> Listed:
+    """With an address and a number, as often as not in the forms of these people's."""
+    name, model = invent_name(rng), rng.choice(like)
+    domain = f"{rng.choice(FIRST_HALF).lower()}.{rng.choice(_ENDINGS)}"
+    domain = rng.choice([domain, *(EMAIL.split(each)[1] for each in model.addresses[:1])])
+    form = rng.choice([rng.choice(_NUMBERS), *model.phones[:1]])
+    phone = re.sub(r"(^\+\d+\b|^0(?=[1-9]))|\d", lambda x: x[1] or str(rng.randint(1, 9)), form)
+    return Listed(name, [f"{EMAIL.split(EMAIL.invent(name, rng))[0]}@{domain}"], [phone])
