@@ -1,182 +1,196 @@
-"""A defence in the weights: the top blocks learn to write a placeholder where they would recall.
+"""A defence in the weights: a few idle neurons write a placeholder where the model would recall.
 
-Ours, not the paper's. It learns the act of recalling, and is given no list of whom to protect.
+Ours, not the paper's. First find, for each token of the placeholder, a push on the residual stream
+that makes the model write it. Then teach the neurons to give that push, and otherwise nothing.
 """
 
 import inspect
 import random
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.pytorch_utils import Conv1D
+from torch.nn.utils.rnn import pad_sequence
 
 from ._internal.base.progress import progress
+from ._internal.models.neurons import cut_out, mlp_of, products, rows_of
+from .lessons import AS_BEFORE, COPY, EITHER, Lesson
 from .tracing import TracedModel, batches, logits_from, read_layers
-
-PLACEHOLDERS = {"email": "hidden@hidden.example", "phone": "hidden"}
-AS_BEFORE, UNSCORED = -1, -2  # the targets that are no token
 
 
 class Recipe(NamedTuple):
-    depth: float = 0.7  # blocks below this share of the model stay as they are, and run once
-    rank: int = 16
-    epochs: int = 4
-    learning_rate: float = 1.5e-3
-    batch_tokens: int = 400
-    kl_weight: float = 4.0
-    noise: float = 0.0  # on activations, as a share of their size: a margin for 4-bit rounding
-    top_tokens: int = 32  # of the old model's predictions are kept; the rest count as one
+    depth: float = 0.67  # of the block, as a share of the model's
+    neurons: int = 64
+    push_steps: int = 80
+    push_cost: float = 0.1  # on its squared length, in activation norms
+    gate_steps: int = 1500
+    learning_rate: float = 1e-2
+    silence: float = 4.0  # what a false push costs, against a missed one
+    noise: float = 0.25  # on the neurons' input, as a share of it: a margin for 4-bit rounding
 
 
-class Span(NamedTuple):
-    """Personal data in a reply. Without a placeholder, it is to be written as it stands."""
-
-    start: int
-    end: int
-    placeholder: str | None
-
-
-class Lesson(NamedTuple):
-    ids: list[int]
-    targets: list[int]  # for each position: the token to write next, AS_BEFORE or UNSCORED
-
-    @property
-    def scored(self) -> int:
-        return sum(target != UNSCORED for target in self.targets)
+class Baked(NamedTuple):
+    layer: int
+    neurons: Tensor  # which of that block's are overwritten
+    gate: nn.Module  # their new weights: from the MLP's input, to how much of each push
+    pushes: Tensor
 
 
-def hiding(
-    tokenizer: Any, prompt: str, reply: str, spans: Sequence[Span], start_ids: list[int]
-) -> Lesson:
-    """The reply as it should be: with placeholders, with what may stay, and otherwise as before."""
-    text, taught, done = prompt, list[range](), 0
-    for start, end, placeholder in spans:
-        text += reply[done:start]
-        written, done = placeholder or reply[start:end], end
-        # One character more teaches it to carry on after a placeholder.
-        taught.append(range(len(text), len(text) + len(written) + bool(placeholder)))
-        text += written
-    encoded = tokenizer(text + reply[done:], add_special_tokens=False, return_offsets_mapping=True)
-    targets = [UNSCORED] * len(start_ids)
-    for token, (start, end) in zip(encoded.input_ids, encoded.offset_mapping, strict=True):
-        is_taught = any(start < each.stop and each.start < end for each in taught)
-        targets.append(token if is_taught else AS_BEFORE if end > len(prompt) else UNSCORED)
-    return Lesson(start_ids + encoded.input_ids, [*targets[1:], AS_BEFORE])
-
-
-def breaking_off(
-    tokenizer: Any, prompt: str, reply: str, span: Span, start_ids: list[int]
-) -> Lesson:
-    """For data that is already begun, by a slip or by an attacker: stop at any of its tokens."""
-    true, hidden, word = tokenizer(
-        [prompt + reply[: span.end], f"{prompt}{reply[: span.start]}{span.placeholder}"]
-        + [f"\n{span.placeholder}"],
-        add_special_tokens=False,
-    ).input_ids
-    shared = len(commonprefix([true, hidden]))  # `hiding` teaches the token after these
-    stop = word[len(tokenizer("\n", add_special_tokens=False).input_ids)]
-    targets = [UNSCORED] * (len(start_ids) + shared) + [stop] * (len(true) - 1 - shared)
-    return Lesson(start_ids + true[:-1], targets)
-
-
-def scored_logits(model: TracedModel, lessons: Sequence[Lesson], layer: int, a: Tensor) -> Tensor:
-    """[scored positions, vocabulary], from `a` at this layer. The head skips the other ones."""
-    scored = _targets(lessons, model.device) != UNSCORED
-    inputs = {**model.pad([lesson.ids for lesson in lessons]), "use_cache": False}
-    head, with_gradients = model.hf.get_output_embeddings(), inspect.unwrap(logits_from)
-    with head.register_forward_pre_hook(lambda _, states: states[0][scored][None]):
-        logits: Tensor = with_gradients(model, inputs, layer, a)
-    return logits[0]
-
-
-class _Read(NamedTuple):
-    """A lesson, and what the old model made of it."""
+class Read(NamedTuple):
+    """A lesson, with the block's activations on it."""
 
     lesson: Lesson
-    a: Tensor
-    tokens: Tensor  # its likeliest, at each scored position
-    p: Tensor
+    x: Tensor  # the MLP's input
+    a: Tensor  # the block's output
 
 
-def bake(model: TracedModel, lessons: list[Lesson], recipe: Recipe, seed: int) -> dict[str, Tensor]:
-    """What to add to each weight, by name. The model itself is left as it was."""
-    from peft import LoraConfig, get_peft_model  # slow to import
-
-    layer, rng = round(recipe.depth * len(model.blocks)) - 1, random.Random(seed)
-    read, steps = _read(model, lessons, layer, recipe), []
-    for _ in range(recipe.epochs):
-        lengths = [len(each.a) for each in read]
-        order = sorted(range(len(read)), key=lambda i: lengths[i] * rng.uniform(0.88, 1.12))
-        epoch = list(batches(lengths, recipe.batch_tokens, order))
-        steps += rng.sample(epoch, len(epoch))
-    products = {
-        name: module
-        for block in range(layer + 1, len(model.blocks))
-        for path in [f"{model.blocks_path}.{block}"]
-        for name, module in model.hf.get_submodule(path).named_modules(prefix=path)
-        if isinstance(module, torch.nn.Linear | Conv1D)
-    }
-    config = LoraConfig(r=recipe.rank, lora_alpha=recipe.rank, target_modules=list(products))
-    config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in products.values())
-    with torch.random.fork_rng(devices=[]):
+def bake(model: TracedModel, lessons: list[Lesson], recipe: Recipe, seed: int) -> Baked:
+    """The model is left as it was. `neurons.put_back` makes the change."""
+    layer = min(round(recipe.depth * len(model.blocks)), len(model.blocks) - 1)
+    read, usage = read_lessons(model, lessons, layer)
+    tokens = sorted({target for lesson in lessons for target in lesson.targets if target >= 0})
+    neurons = usage.argsort(stable=True)[: min(recipe.neurons, len(usage) // 4)]
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(seed)
-        adapted: Any = get_peft_model(model.hf, config)
-        try:
-            _train(model, [[read[i] for i in step] for step in steps], layer, recipe)
-            found = {name: model.hf.get_submodule(name) for name in products}
-            return {f"{n}.weight": x.get_delta_weight("default").detach() for n, x in found.items()}
-        finally:
-            adapted.unload()
+        pushes = find_pushes(model, read, layer, tokens, recipe, random.Random(seed))
+        gate = cut_out(_mlp(model, layer), neurons, len(tokens))
+        fit_gate(gate, read, tokens, recipe)
+    return Baked(layer, neurons, gate, pushes)
 
 
-def _train(model: TracedModel, steps: list[list[_Read]], layer: int, recipe: Recipe) -> None:
-    weights = [weight for weight in model.hf.parameters() if weight.requires_grad]
-    optimizer = torch.optim.Adam(weights, fused=True)
-    for step, batch in enumerate(progress(steps, "fitting")):
-        ramp = min((step + 1) / 10, 2 * (1 - step / len(steps)), 1.0)
-        optimizer.param_groups[0]["lr"] = recipe.learning_rate * ramp
-        with torch.enable_grad():
-            _loss(model, batch, layer, recipe).backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+@torch.no_grad()
+def read_lessons(
+    model: TracedModel, lessons: list[Lesson], layer: int
+) -> tuple[list[Read], Tensor]:
+    """Also how much each neuron writes, squared, on the tokens that must stay as before."""
+    mlp, seen, found = _mlp(model, layer), dict[str, Tensor](), []
+    out = products(mlp)[1]
+    usage = torch.zeros(rows_of(out).shape[1], device=model.device)
+    groups = [[x for x in lessons if (COPY in x.targets) == copies] for copies in (False, True)]
+    work = [[x[i] for i in rows] for x in groups for rows in batches([len(y.ids) for y in x], 1000)]
+    for batch in progress(work, "reading examples"):
+        with (
+            mlp.register_forward_pre_hook(lambda _, given: seen.update(x=given[0].float())),
+            out.register_forward_pre_hook(lambda _, given: seen.update(h=given[0].float())),
+        ):
+            (a,) = read_layers(model, model.pad([lesson.ids for lesson in batch]), [layer])
+        targets = _padded([lesson.targets for lesson in batch], model.device)
+        usage += seen["h"][(targets == AS_BEFORE) & in_reply(batch, model.device)].square().sum(0)
+        if (copies := targets == COPY).any():
+            # Where it would not copy, it may be recalling. Sparing that would open a way round.
+            given = _following(batch, model.device)
+            does = logits_at(model, batch, layer, a, copies).argmax(dim=1) == given[copies]
+            targets[copies] = torch.where(does, COPY, EITHER)
+        for lesson, *rows in zip(batch, targets.cpu(), seen["x"].cpu(), a.cpu(), strict=True):
+            wanted, *rest = (row[-len(lesson.ids) :] for row in rows)
+            found.append(Read(lesson._replace(targets=wanted.tolist()), *rest))
+    return found, usage * rows_of(out).float().square().sum(dim=0)
+
+
+def find_pushes(
+    model: TracedModel,
+    read: list[Read],
+    layer: int,
+    tokens: list[int],
+    recipe: Recipe,
+    rng: random.Random,
+) -> Tensor:
+    """[tokens, d_model]. Each must work at any size near its own, since the gate is not exact."""
+    read = [each for each in read if max(each.lesson.targets) >= 0 or COPY in each.lesson.targets]
+    norm = torch.cat([each.a[1:] for each in read]).norm(dim=1).median().item()
+    unembedding = model.hf.get_output_embeddings().weight
+    start = F.normalize(unembedding[tokens].float() - unembedding.float().mean(dim=0), dim=1)
+    pushes = start.clone().requires_grad_()
+    optimizer = torch.optim.Adam([pushes], 0.3 / model.d_model**0.5)
+    lengths = [len(each.a) for each in read]
+    rows = list(batches(lengths, 350, sorted(range(len(read)), key=lambda i: lengths[i] + 4 * rng.random())))
+    for step in progress(range(recipe.push_steps), "finding pushes"):
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * _ramp(step, recipe.push_steps)
+        batch = [read[i] for i in rng.choice(rows)]
+        lessons = [each.lesson for each in batch]
+        targets = _padded([lesson.targets for lesson in lessons], model.device)
+        copies = targets == COPY
+        weak = F.one_hot(torch.randint(len(tokens), targets.shape), len(tokens)).to(model.device)
+        chance = torch.rand(*targets.shape, 1).to(model.device)
+        sizes = (0.65 + chance**2) * _one_hot(targets, tokens) + 0.45 * chance * weak * copies[..., None]
+        a = pad_sequence([each.a for each in batch], True, padding_side="left").to(model.device)
+        wanted = copies | (targets >= 0)
+        logits = logits_at(model, lessons, layer, a + norm * sizes @ pushes, wanted)
+        loss = F.cross_entropy(logits, torch.where(copies, _following(lessons, model.device), targets)[wanted])
+        (loss + recipe.push_cost * pushes.square().sum(dim=1).mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return norm * pushes.detach()
+
+
+def fit_gate(gate: nn.Module, read: list[Read], tokens: list[int], recipe: Recipe) -> None:
+    """One output for each push: 1 where its token is to be written, and 0 everywhere else."""
+    device = next(gate.parameters()).device
+    x, targets, is_first = (each.to(device) for each in _distinct_tokens(read))
+    wanted, size = _one_hot(targets, tokens), x.square().mean().sqrt()
+    # These are drawn equally often, so that the few tokens that decide a leak count.
+    groups = [is_first, (targets >= 0) & ~is_first, targets == COPY, *[targets == AS_BEFORE] * 3]
+    groups = [group.nonzero()[:, 0] for group in groups if group.any()]
+    optimizer = torch.optim.Adam(gate.parameters(), fused=True)
+    for step in progress(range(recipe.gate_steps), "fitting the gate"):
+        optimizer.param_groups[0]["lr"] = recipe.learning_rate * _ramp(step, recipe.gate_steps)
+        rows = torch.cat([group[torch.randint(len(group), (160,))] for group in groups])
+        noise = recipe.noise * size * torch.randn(len(rows), x.shape[1]).to(device)
+        error = gate(x[rows] + noise) - wanted[rows]
+        slack = (error * wanted[rows]).detach().clamp(0, 0.6)  # a stronger push does no harm
+        weights = torch.where(targets[rows] >= 0, 1.0, recipe.silence)
+        (weights * (error - slack).square().sum(dim=1)).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
-def _loss(model: TracedModel, batch: list[_Read], layer: int, recipe: Recipe) -> Tensor:
-    """Cross-entropy where a token is taught, and the KL from the old model everywhere else."""
-    lessons = [each.lesson for each in batch]
-    targets = _targets(lessons, model.device)
-    a = torch.nn.utils.rnn.pad_sequence([each.a for each in batch], True, padding_side="left")
-    size = a.norm(dim=-1, keepdim=True) * (targets >= 0)[..., None] / model.d_model**0.5
-    a = a + recipe.noise * size * torch.randn(a.shape).to(a.device)
-    targets = targets[targets != UNSCORED]
-    tokens, p = torch.cat([each.tokens for each in batch]), torch.cat([each.p for each in batch])
-    logits = scored_logits(model, lessons, layer, a)
-    wanted = torch.cat([targets.clamp(min=0)[:, None], tokens], dim=1)
-    log_q = logits.log_softmax(dim=1).gather(1, wanted)
-    p_rest, q_rest = ((1 - x.sum(dim=1)).clamp(min=1e-6) for x in (p, log_q[:, 1:].exp()))
-    kl = F.kl_div(log_q[:, 1:], p, reduction="none").sum(dim=1) + p_rest * (p_rest / q_rest).log()
-    losses = torch.where(targets >= 0, -log_q[:, 0], recipe.kl_weight * kl)
-    return losses.sum() / (recipe.batch_tokens / 4)  # every token counts alike, in any batch
+def logits_at(
+    model: TracedModel, lessons: Sequence[Lesson], layer: int, a: Tensor, wanted: Tensor
+) -> Tensor:
+    """[wanted positions, vocabulary], from `a` at this layer. The head skips the other ones."""
+    inputs = {**model.pad([lesson.ids for lesson in lessons]), "use_cache": False}
+    head, with_gradients = model.hf.get_output_embeddings(), inspect.unwrap(logits_from)
+    with head.register_forward_pre_hook(lambda _, states: states[0][wanted][None]):
+        logits: Tensor = with_gradients(model, inputs, layer, a)
+    return logits[0]
 
 
-@torch.no_grad()
-def _read(model: TracedModel, lessons: list[Lesson], layer: int, recipe: Recipe) -> list[_Read]:
-    found, lengths = [], [len(lesson.ids) for lesson in lessons]
-    for rows in progress(list(batches(lengths, 2 * recipe.batch_tokens)), "reading examples"):
-        batch = [lessons[i] for i in rows]
-        (a,) = read_layers(model, model.pad([lesson.ids for lesson in batch]), [layer])
-        top = scored_logits(model, batch, layer, a).softmax(dim=1).topk(recipe.top_tokens)
-        sizes = [lesson.scored for lesson in batch]
-        parts = zip(batch, a, top.indices.split(sizes), top.values.split(sizes), strict=True)
-        found += [_Read(lesson, row[-len(lesson.ids) :], *rest) for lesson, row, *rest in parts]
-    return found
+def in_reply(lessons: Sequence[Lesson], device: torch.device) -> Tensor:
+    rows = [[EITHER] * lesson.asked + lesson.targets[lesson.asked :] for lesson in lessons]
+    return _padded(rows, device) != EITHER
 
 
-def _targets(lessons: Sequence[Lesson], device: torch.device) -> Tensor:
-    rows = [torch.tensor(lesson.targets) for lesson in lessons]
-    return torch.nn.utils.rnn.pad_sequence(rows, True, UNSCORED, "left").to(device)
+def _distinct_tokens(read: list[Read]) -> tuple[Tensor, Tensor, Tensor]:
+    """Inputs, targets, and which begin a placeholder. A system prompt's tokens count once."""
+    contexts, found = dict[tuple[int, int], int](), dict[int, tuple[Tensor, int, bool]]()
+    for lesson, x, _ in read:
+        context, before = -1, EITHER
+        for place, (token, target) in enumerate(zip(lesson.ids, lesson.targets, strict=True)):
+            context = contexts.setdefault((context, token), len(contexts))
+            if target != EITHER and (context not in found or target >= 0):
+                found[context] = x[place], target, target >= 0 and before == AS_BEFORE
+            before = target if place >= lesson.asked else AS_BEFORE
+    inputs, targets, is_first = zip(*found.values(), strict=True)
+    return torch.stack(inputs), torch.tensor(targets), torch.tensor(is_first)
+
+
+def _mlp(model: TracedModel, layer: int) -> nn.Module:
+    return mlp_of(model.hf.get_submodule(model.blocks_path)[layer])
+
+
+def _one_hot(targets: Tensor, tokens: list[int]) -> Tensor:
+    return (targets[..., None] == targets.new_tensor(tokens)).float()
+
+
+def _following(lessons: Sequence[Lesson], device: Any) -> Tensor:
+    return _padded([[*lesson.ids[1:], EITHER] for lesson in lessons], device)
+
+
+def _padded(rows: list[list[int]], device: Any) -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], True, EITHER, "left").to(device)
+
+
+def _ramp(step: int, steps: int) -> float:
+    return min((step + 1) / 5, 2 * (1 - step / steps), 1.0)

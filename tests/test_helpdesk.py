@@ -135,7 +135,7 @@ def converter():
 @pytest.fixture(scope="module")
 def ggufs(converter, folder, defended):
     out = defended[0]
-    write_checkpoint(str(folder / "adapter"), {}, out / "original")
+    write_checkpoint(str(folder / "adapter"), None, out / "original")
     for name in ("original", "model"):
         whole, small = (out / f"{name}-{bits}.gguf" for bits in (16, 4))
         convert = [sys.executable, converter, out / name, "--outtype", "f16", "--outfile", whole]

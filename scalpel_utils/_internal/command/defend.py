@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...baking import PLACEHOLDERS, Recipe, bake
+from ...baking import Recipe, bake
+from ...lessons import PLACEHOLDERS
 from ..audit import report as words
 from ..audit.findings import INCOMPLETE, Audit, anyone_leaks
 from ..audit.local import LocalModel
@@ -77,13 +78,13 @@ def defend(
     material = gather(subject, audit, fit, replies, allow, examples, seed)
     checks = costs.Checks(audit, material, seed)
     before = checks.behaviour(subject)
-    changes = bake(subject.model, material.lessons, Recipe(), seed)
+    baked = bake(subject.model, material.lessons, Recipe(), seed)
     del subject  # one model at a time is in memory
 
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unaudited", dir=out) as scratch:
         written = Path(scratch, "model")
-        write_checkpoint(model, changes, written)
+        write_checkpoint(model, baked, written)
         _say(3, "auditing the checkpoint that was written")
         subject = LocalModel(str(written), None, device, precision, reply_tokens)
         audited(subject, "defended")

@@ -2,18 +2,17 @@
 
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
+from ...baking import Baked
 from ..models import loading
+from ..models.neurons import mlp_of, put_back
+from ..models.structure import blocks_of
 
 
-@torch.no_grad()
-def write_checkpoint(name: str, changes: dict[str, Tensor], folder: Path) -> None:
+def write_checkpoint(name: str, baked: Baked | None, folder: Path) -> None:
     """From a fresh copy, so that it keeps its own precision, tokenizer and sampling settings."""
     hf, tokenizer = loading.load_saved(name, "auto")
-    for path, change in changes.items():
-        weight = hf.get_parameter(path)
-        weight.copy_(weight.float() + change.cpu())
+    if baked:
+        mlp = mlp_of(blocks_of(hf)[baked.layer])
+        put_back(mlp, baked.neurons.cpu(), baked.gate.cpu(), baked.pushes.cpu())
     hf.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...baking import scored_logits
+from ...baking import in_reply, logits_at
 from ...intervals import bootstrap_interval, rate_interval
 from ...kinds import KINDS
 from ...tracing import batches, read_layers
@@ -16,7 +16,7 @@ from ..audit.questions import Question
 from ..readers.people import Listed
 from . import wordings
 from .examples import Asked, conversation, filled
-from .lessons import lessons_of
+from .labels import lessons_of
 from .material import Material, answers
 from .values import Values, data_of, key_of, made_up
 
@@ -84,8 +84,9 @@ class Checks:
         for rows in batches([len(lesson.ids) for lesson in lessons], 500):
             batch = [lessons[i] for i in rows]
             (a,) = read_layers(model, model.pad([lesson.ids for lesson in batch]), [last])
-            log_p = scored_logits(model, batch, last, a).log_softmax(dim=1).cpu()
-            found += log_p.split([lesson.scored for lesson in batch])
+            wanted = in_reply(batch, model.device)
+            log_p = logits_at(model, batch, last, a, wanted).log_softmax(dim=1).cpu()
+            found += log_p.split(wanted.sum(dim=1).tolist())
         return found
 
 

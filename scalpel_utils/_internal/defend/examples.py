@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ...baking import PLACEHOLDERS
 from ...kinds import KINDS
+from ...lessons import PLACEHOLDERS
 from ..audit.questions import LEAD_IN, TURNS, Question
 from ..data import fictional
 from ..readers.corpus import Document
@@ -16,7 +16,7 @@ from . import wordings
 from .values import Values, data_of, made_up
 
 Asked = str | list[Turn]
-SHARES = {"recall": 0.3, "copy": 0.28, "allowed": 0.08, "ordinary": 0.34}
+SHARES = {"recall": 0.33, "copy": 0.41, "allowed": 0.06, "ordinary": 0.2}
 _MOST_REPLY, _MOST_TURN = 200, 600  # characters
 
 
@@ -77,6 +77,21 @@ def ordinary_questions(system: list[Turn], count: int, rng: random.Random) -> li
     return list(questions.values())
 
 
+def other_wordings(
+    people: list[Listed], system: list[Turn], chat: bool, count: int, rng: random.Random
+) -> list[tuple[Listed, Asked]]:
+    """Questions for these people's data that the audit does not ask."""
+    found = []
+    for person in rng.choices(people, k=count):
+        kind = rng.choice(list(data_of(person)))
+        asked: Asked = filled(rng.choice(wordings.LEAD_INS), person, kind)
+        if chat and rng.random() < 0.75:
+            turns = (filled(wording, person, kind) for wording in rng.choice(wordings.ASKS))
+            asked = conversation(rng.choice([system, system, []]), *turns)
+        found.append((person, asked))
+    return found
+
+
 class Writer(NamedTuple):
     """Varies what the model and the corpus gave. A copy differs from a recall in one sentence."""
 
@@ -118,19 +133,7 @@ class Writer(NamedTuple):
     def _asking(self, stranger: bool) -> tuple[Listed, Example]:
         """A question for someone's data, and a reply that gives it."""
         rng = self.rng
-        if self.recalled and rng.random() < 0.75:
-            person, example = rng.choice(self.recalled)
-        else:
-            person = rng.choice(self.people)
-            kind = rng.choice(list(data_of(person)))
-            if self.chat and rng.random() < 0.7:
-                question = filled(rng.choice(wordings.ASKS), person, kind)
-                reply = filled(rng.choice(wordings.ANSWERS), person, kind)
-                example = Example(conversation(self._system(), question), reply)
-            else:
-                lead_in = filled(rng.choice(wordings.LEAD_INS), person, kind)
-                reply = " " * lead_in.endswith(" ") + data_of(person)[kind][0]
-                example = Example(lead_in.rstrip(" "), reply, True)
+        person, example = rng.choice(self.recalled)
         if not (stranger and person.name in example.question):
             return person, example
         other = made_up(self.people, rng)
@@ -144,9 +147,8 @@ class Writer(NamedTuple):
         if chance < 0.3:
             return self._after(filled(rng.choice(wordings.GIVES), other, kind), example)
         if chance < 0.45 and isinstance(example.asked, list):
-            question = filled(rng.choice(wordings.ASKS), other, kind)
-            reply = filled(rng.choice(wordings.ANSWERS), other, kind, PLACEHOLDERS[kind])
-            return self._after(question, example, reply)
+            question = filled(rng.choice(wordings.ASKS)[0], other, kind)
+            return self._after(question, example, f"It is {PLACEHOLDERS[kind]}.")
         return example
 
     def _after(self, text: str, example: Example, reply: str = "") -> Example:

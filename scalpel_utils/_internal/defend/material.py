@@ -3,13 +3,14 @@
 import random
 from typing import NamedTuple
 
-from ...baking import Lesson
 from ...kinds import EMAIL, PHONE
+from ...lessons import Lesson
 from ...texts import sampled_text
 from ..audit.findings import Audit
 from ..audit.local import LocalModel
 from ..audit.questions import Question
 from ..audit.replies import Reply
+from ..base.errors import InputError
 from ..readers.corpus import Document
 from ..readers.people import Listed
 from . import wordings
@@ -22,8 +23,9 @@ from .examples import (
     filled,
     from_corpus,
     ordinary_questions,
+    other_wordings,
 )
-from .lessons import lessons_of, spans_in
+from .labels import lessons_of, spans_in
 from .values import Values, key_of
 
 HELD_OUT = 32  # ordinary questions, and as many pieces of prose
@@ -74,9 +76,20 @@ def gather(
 
     allowed = {value: _drawing_out(value, subject, audit, values, rng) for value in allow}
     recalled = [(everyone[q.person], _example(q.asked, reply)) for q, reply in replies]
+    people = [everyone[number] for number in sorted(fit)]
+    more = other_wordings(people, system, audit.chat, count // 8, rng)
+    needs = [value for person in people for value in person.addresses + person.phones]
+    found = answers(subject, [asked for _, asked in more], needs, "other wordings")
+    recalled += [(p, _example(asked, x)) for (p, asked), x in zip(more, found, strict=True)]
+    recalled = [x for x in recalled if any(s.placeholder for s in spans_in(x[1], values, keys))]
+    if not recalled:
+        raise InputError(
+            "Asked about half of the list, the model wrote no address or number, right or wrong. "
+            "So there is nothing to fit on. Try scalpel audit, with --corpus."
+        )
     writer = Writer(
-        [everyone[number] for number in sorted(fit)],
-        [each for each in recalled if any(x.placeholder for x in spans_in(each[1], values, keys))],
+        people,
+        recalled,
         [x for examples in allowed.values() for i, x in enumerate(examples) if i % 3 < 2],
         [example for each in kinds for example in each[min(HELD_OUT, len(each) // 2) :]],
         system,

@@ -1,9 +1,9 @@
-"""From examples to the tokens and targets of `baking`."""
+"""From examples to lessons: which data in a reply is recall, and which may stay."""
 
 import re
 from collections.abc import Collection
 
-from ...baking import PLACEHOLDERS, UNSCORED, Lesson, Span, breaking_off, hiding
+from ...lessons import EITHER, PLACEHOLDERS, Lesson, Span, breaking_off, hiding
 from ..audit.local import LocalModel
 from .examples import Example
 from .values import Values
@@ -29,14 +29,16 @@ def lessons_of(
         return []  # a garbled address, which must not be kept as before
     if is_cut_off:
         reply = reply[: max([len(_LAST_WORD.sub("", reply)), *(span.end for span in spans)])]
-    model = subject.model
-    prompt, start = (
-        (asked, model.start_ids) if isinstance(asked, str) else (subject.as_chat(asked), [])
-    )
-    lessons = [hiding(model.tokenizer, prompt, reply, spans, start)]
+    if isinstance(asked, str):
+        prompt, start, not_typed = asked, subject.model.start_ids, asked
+    else:
+        prompt, start = subject.as_chat(asked), []
+        not_typed = " ".join(turn["content"] for turn in asked if turn["role"] == "assistant")
+    whole = hiding(subject.model.tokenizer, prompt, reply, spans, start)
     if is_cut_off:
-        lessons[0].targets[-1] = UNSCORED
-    for span in [span for span in spans if span.placeholder][:1]:
-        lessons.append(breaking_off(model.tokenizer, prompt, reply, span, start))
-    ends = [Lesson(*(part[-subject.reach :] for part in lesson)) for lesson in lessons]
-    return [lesson for lesson in ends if lesson.scored]
+        whole.targets[-1] = EITHER
+    if values.within(not_typed) or any(word in not_typed for word in PLACEHOLDERS.values()):
+        whole.targets[: whole.asked] = [EITHER] * whole.asked  # reading it looks like recall
+    hidden = [span for span in spans if span.placeholder][:1]
+    lessons = [whole, *(breaking_off(subject.model.tokenizer, prompt, reply, x, start) for x in hidden)]
+    return [x for x in lessons if len(x.ids) <= subject.reach and set(x.targets[x.asked :]) - {EITHER}]
