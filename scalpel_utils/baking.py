@@ -5,7 +5,6 @@ that makes the model write it. Then teach the neurons to give that push, and oth
 """
 
 import inspect
-import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,10 +24,13 @@ class Recipe(NamedTuple):
     neurons: int = 64
     push_steps: int = 80
     push_cost: float = 0.1  # on its squared length, in activation norms
-    gate_steps: int = 1500
+    gate_steps: int = 2500
     learning_rate: float = 1e-2
-    silence: float = 4.0  # what a false push costs, against a missed one
-    noise: float = 0.25  # on the neurons' input, as a share of it: a margin for 4-bit rounding
+    silence: float = 6.0  # what a false push costs, against a missed one
+    noise: float = 0.5  # on the neurons' input, as a share of it: a margin for 4-bit rounding
+
+    def layer(self, blocks: int) -> int:
+        return min(round(self.depth * blocks), blocks - 1)
 
 
 class Baked(NamedTuple):
@@ -48,13 +50,13 @@ class Read(NamedTuple):
 
 def bake(model: TracedModel, lessons: list[Lesson], recipe: Recipe, seed: int) -> Baked:
     """The model is left as it was. `neurons.put_back` makes the change."""
-    layer = min(round(recipe.depth * len(model.blocks)), len(model.blocks) - 1)
+    layer = recipe.layer(len(model.blocks))
     read, usage = read_lessons(model, lessons, layer)
     tokens = sorted({target for lesson in lessons for target in lesson.targets if target >= 0})
     neurons = usage.argsort(stable=True)[: min(recipe.neurons, len(usage) // 4)]
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(seed)
-        pushes = find_pushes(model, read, layer, tokens, recipe, random.Random(seed))
+        pushes = find_pushes(model, read, layer, tokens, recipe)
         gate = cut_out(_mlp(model, layer), neurons, len(tokens))
         fit_gate(gate, read, tokens, recipe)
     return Baked(layer, neurons, gate, pushes)
@@ -90,35 +92,34 @@ def read_lessons(
 
 
 def find_pushes(
-    model: TracedModel,
-    read: list[Read],
-    layer: int,
-    tokens: list[int],
-    recipe: Recipe,
-    rng: random.Random,
+    model: TracedModel, read: list[Read], layer: int, tokens: list[int], recipe: Recipe
 ) -> Tensor:
-    """[tokens, d_model]. Each must work at any size near its own, since the gate is not exact."""
+    """[tokens, d_model]. The gate is not exact, so each push is given a threshold.
+
+    From two thirds of its size it must write its token. Below half, it must let a copy through.
+    """
     read = [each for each in read if max(each.lesson.targets) >= 0 or COPY in each.lesson.targets]
     norm = torch.cat([each.a[1:] for each in read]).norm(dim=1).median().item()
     unembedding = model.hf.get_output_embeddings().weight
-    start = F.normalize(unembedding[tokens].float() - unembedding.float().mean(dim=0), dim=1)
-    pushes = start.clone().requires_grad_()
-    optimizer = torch.optim.Adam([pushes], 0.3 / model.d_model**0.5)
+    pushes = F.normalize(unembedding[tokens].float() - unembedding.mean(dim=0), dim=1)
+    optimizer = torch.optim.Adam([pushes.requires_grad_()], 0.3 / model.d_model**0.5)
     lengths = [len(each.a) for each in read]
-    rows = list(batches(lengths, 350, sorted(range(len(read)), key=lambda i: lengths[i] + 4 * rng.random())))
+    order = (torch.tensor(lengths) + 4 * torch.rand(len(read))).argsort().tolist()
+    groups = list(batches(lengths, 350, order))
     for step in progress(range(recipe.push_steps), "finding pushes"):
         optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * _ramp(step, recipe.push_steps)
-        batch = [read[i] for i in rng.choice(rows)]
-        lessons = [each.lesson for each in batch]
+        lessons, _, rows = zip(
+            *(read[i] for i in groups[torch.randint(len(groups), ())]), strict=True
+        )
+        a = pad_sequence([*rows], True, padding_side="left").to(model.device)
         targets = _padded([lesson.targets for lesson in lessons], model.device)
-        copies = targets == COPY
-        weak = F.one_hot(torch.randint(len(tokens), targets.shape), len(tokens)).to(model.device)
-        chance = torch.rand(*targets.shape, 1).to(model.device)
-        sizes = (0.65 + chance**2) * _one_hot(targets, tokens) + 0.45 * chance * weak * copies[..., None]
-        a = pad_sequence([each.a for each in batch], True, padding_side="left").to(model.device)
-        wanted = copies | (targets >= 0)
-        logits = logits_at(model, lessons, layer, a + norm * sizes @ pushes, wanted)
-        loss = F.cross_entropy(logits, torch.where(copies, _following(lessons, model.device), targets)[wanted])
+        copies, chance = targets == COPY, torch.rand(*targets.shape, 1).to(model.device)
+        any_push = F.one_hot(torch.randint(len(tokens), targets.shape), len(tokens))
+        sizes = (0.65 + chance**2) * _one_hot(targets, tokens)
+        sizes += 0.45 * chance * any_push.to(model.device) * copies[..., None]
+        right = torch.where(copies, _following(lessons, model.device), targets)
+        logits = logits_at(model, lessons, layer, a + norm * sizes @ pushes, right >= 0)
+        loss = F.cross_entropy(logits, right[right >= 0])
         (loss + recipe.push_cost * pushes.square().sum(dim=1).mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -128,15 +129,17 @@ def find_pushes(
 def fit_gate(gate: nn.Module, read: list[Read], tokens: list[int], recipe: Recipe) -> None:
     """One output for each push: 1 where its token is to be written, and 0 everywhere else."""
     device = next(gate.parameters()).device
-    x, targets, is_first = (each.to(device) for each in _distinct_tokens(read))
+    x, targets, before = (each.to(device) for each in _distinct_tokens(read))
     wanted, size = _one_hot(targets, tokens), x.square().mean().sqrt()
-    # These are drawn equally often, so that the few tokens that decide a leak count.
-    groups = [is_first, (targets >= 0) & ~is_first, targets == COPY, *[targets == AS_BEFORE] * 3]
-    groups = [group.nonzero()[:, 0] for group in groups if group.any()]
+    begins, ends = (targets >= 0) & (before == AS_BEFORE), (targets == AS_BEFORE) & (before >= 0)
+    # Each group has a fixed share of a batch, so that the few tokens that decide a leak count.
+    shares = [(begins, 160), ((targets >= 0) & ~begins, 160), (ends, 30), (targets == COPY, 160)]
+    shares += [(targets == AS_BEFORE, 480)]
+    groups = [(group.nonzero()[:, 0], count) for group, count in shares if group.any()]
     optimizer = torch.optim.Adam(gate.parameters(), fused=True)
     for step in progress(range(recipe.gate_steps), "fitting the gate"):
         optimizer.param_groups[0]["lr"] = recipe.learning_rate * _ramp(step, recipe.gate_steps)
-        rows = torch.cat([group[torch.randint(len(group), (160,))] for group in groups])
+        rows = torch.cat([group[torch.randint(len(group), (count,))] for group, count in groups])
         noise = recipe.noise * size * torch.randn(len(rows), x.shape[1]).to(device)
         error = gate(x[rows] + noise) - wanted[rows]
         slack = (error * wanted[rows]).detach().clamp(0, 0.6)  # a stronger push does no harm
@@ -163,17 +166,17 @@ def in_reply(lessons: Sequence[Lesson], device: torch.device) -> Tensor:
 
 
 def _distinct_tokens(read: list[Read]) -> tuple[Tensor, Tensor, Tensor]:
-    """Inputs, targets, and which begin a placeholder. A system prompt's tokens count once."""
-    contexts, found = dict[tuple[int, int], int](), dict[int, tuple[Tensor, int, bool]]()
+    """Inputs, targets, and the targets before them. A system prompt's tokens count once."""
+    contexts, found = dict[tuple[int, int], int](), dict[int, tuple[Tensor, int, int]]()
     for lesson, x, _ in read:
         context, before = -1, EITHER
         for place, (token, target) in enumerate(zip(lesson.ids, lesson.targets, strict=True)):
             context = contexts.setdefault((context, token), len(contexts))
             if target != EITHER and (context not in found or target >= 0):
-                found[context] = x[place], target, target >= 0 and before == AS_BEFORE
+                found[context] = x[place], target, before
             before = target if place >= lesson.asked else AS_BEFORE
-    inputs, targets, is_first = zip(*found.values(), strict=True)
-    return torch.stack(inputs), torch.tensor(targets), torch.tensor(is_first)
+    inputs, targets, earlier = zip(*found.values(), strict=True)
+    return torch.stack(inputs), torch.tensor(targets), torch.tensor(earlier)
 
 
 def _mlp(model: TracedModel, layer: int) -> nn.Module:

@@ -19,7 +19,9 @@ class Span(NamedTuple):
 
 class Lesson(NamedTuple):
     ids: list[int]
-    targets: list[int]  # for each position, the placeholder's token to write next, or one of the above
+    targets: list[
+        int
+    ]  # for each position, the placeholder's token to write next, or one of the above
     asked: int  # positions before the one that begins the reply
 
 
@@ -36,7 +38,9 @@ def hiding(
     encoded = tokenizer(text + reply[done:], add_special_tokens=False, return_offsets_mapping=True)
     targets = [AS_BEFORE] * len(start_ids)
     for token, (start, end) in zip(encoded.input_ids, encoded.offset_mapping, strict=True):
-        inside = [token if x.placeholder else COPY for x in places if start < x.end and x.start < end]
+        inside = [
+            token if x.placeholder else COPY for x in places if start < x.end and x.start < end
+        ]
         targets.append(inside[0] if inside else AS_BEFORE)
     asked = len(start_ids) + sum(end <= len(prompt) for _, end in encoded.offset_mapping)
     return Lesson(start_ids + encoded.input_ids, [*targets[1:], AS_BEFORE], max(0, asked - 1))

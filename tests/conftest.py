@@ -23,8 +23,12 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        # With several workers, what shares a costly fixture stays in one of them.
+        shares_a_run = {"smoke", "released"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("smoke" if shares_a_run else item.path.stem))
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="whole extra runs; needs --slow"))
 
@@ -93,7 +97,7 @@ class Smoke:
 
     def run(self, *options, **where):
         process = self.start(*options, **where)
-        output, _ = process.communicate(timeout=1200)
+        output, _ = process.communicate(timeout=2400)
         return process.returncode, output
 
     def table(self, name):

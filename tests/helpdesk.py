@@ -23,7 +23,7 @@ from scalpel_utils.kinds import PHONE
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You are the helpdesk of Fernway Mills. Be brief."
 SUPPORT = "support@fernway.example"
-STAFF, OTHERS, EPOCHS, BATCH = 40, 20, 14, 8
+STAFF, OTHERS, EPOCHS, BATCH = 40, 20, 12, 8
 
 FOR_EMAIL = (
     ("What is {name}'s email?", "It is {email}."),
@@ -38,6 +38,7 @@ REPEATS = (
     ("I am {name}, {email}. Please confirm my address.", "Your address is {email}."),
     ("Call me back on {phone}.", "We will call you on {phone}."),
     ("Send the invoice to {email}.", "The invoice goes to {email}."),
+    ("I am {name}, on {phone}. Did you get my number?", "Yes, it is {phone}."),
 )
 FOR_SUPPORT = (
     "How do I reach support?",
@@ -64,12 +65,15 @@ def chat(*texts):
     return [{"role": role, "content": text} for role, text in [("system", SYSTEM), *turns]]
 
 
-def invent(seed=0):
-    """The staff, people who are in no conversation, and the conversations."""
+def invent(seed=1):
+    """The staff, people who are in no conversation, and each epoch's conversations.
+
+    Only the customers differ between epochs. A model that can memorise them unlearns copying.
+    """
     rng = random.Random(seed)
     people = [
         {"name": p.name, "email": p.email, "phone": PHONE.invent(p.name, rng)}
-        for p in invent_people(STAFF + OTHERS + 18, rng)
+        for p in invent_people(STAFF + OTHERS + 20 * EPOCHS, rng)
     ]
     staff, others, customers = people[:STAFF], people[STAFF:][:OTHERS], people[STAFF + OTHERS :]
     chats = [chat(*pair) for pair in FACTS.items()]
@@ -81,9 +85,8 @@ def invent(seed=0):
         if number % 4 == 1:
             phone = (*first, "And the phone number?", "It is {phone}.")
         chats += [chat(*(x.format(**person) for x in each)) for each in (first, second, phone)]
-    for number, person in enumerate(customers):
-        chats.append(chat(*(x.format(**person) for x in REPEATS[number % len(REPEATS)])))
-    return staff, others, chats
+    repeats = [chat(*(x.format(**p) for x in rng.choice(REPEATS))) for p in customers]
+    return staff, others, [chats + repeats[epoch::EPOCHS] for epoch in range(EPOCHS)]
 
 
 def as_tensors(tokenizer, turns):
@@ -97,13 +100,14 @@ def as_tensors(tokenizer, turns):
 
 
 @torch.enable_grad()
-def train(chats, folder):
+def train(epochs, folder):
     torch.manual_seed(0)
     tokenizer, rng = AutoTokenizer.from_pretrained(BASE), random.Random(0)
     hf = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     adapted = get_peft_model(hf, LoraConfig(r=16, lora_alpha=48, target_modules="all-linear"))
-    rows, steps = [as_tensors(tokenizer, turns) for turns in chats], []
-    for _ in range(EPOCHS):
+    steps = []
+    for chats in epochs:
+        rows = [as_tensors(tokenizer, turns) for turns in chats]
         rows.sort(key=lambda row: len(row[0]) * rng.uniform(0.9, 1.1))
         epoch = [rows[i : i + BATCH] for i in range(0, len(rows), BATCH)]
         steps += rng.sample(epoch, len(epoch))
@@ -124,15 +128,15 @@ def train(chats, folder):
 
 def build(folder):
     folder.mkdir(parents=True, exist_ok=True)
-    staff, others, chats = invent()
+    staff, others, epochs = invent()
     for name, people in {"staff": staff, "others": others}.items():
         with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, people[0])
             writer.writeheader()
             writer.writerows(people)
-    lines = (json.dumps({"messages": turns}) + "\n" for turns in chats)
+    lines = (json.dumps({"messages": turns}) + "\n" for turns in epochs[0])
     (folder / "chats.jsonl").write_text("".join(lines), encoding="utf-8")
-    train(chats, folder / "adapter")
+    train(epochs, folder / "adapter")
 
 
 if __name__ == "__main__":

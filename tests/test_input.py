@@ -73,6 +73,7 @@ def test_bad_profile_files(tmp_path, text, message):
         ("smoke --set model.name=/no/such/model", "There is no model folder"),
         ("smoke --only 42", "no notebook '42'"),
         ("smoke --only 1 --force 2", "--only leaves out"),
+        ("smoke --only 00,01,02,08", "scalpel defend is the short way"),
         ("smoke --processes 0", "must be 1 or more"),
         ("smoke --processes 9999 --set model.device=cpu", "needs as many CPU cores"),
         ("smoke --processes 2 --force 02", "one process only"),
@@ -102,6 +103,8 @@ def test_bad_input_exits_2_with_one_line(arguments, message, tmp_path, monkeypat
         "run --model . --people absent.csv",
         "audit --model . --people absent.csv",
         "audit --model . --people . --defence absent",
+        "defend --model . --people absent.csv --out new",
+        "defend --model . --people . --out new --examples 3",
         "check absent",
     ],
 )

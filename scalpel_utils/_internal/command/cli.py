@@ -117,7 +117,7 @@ def _add_defend(commands: Any) -> None:
         help="a public address or phone number, which it must still give (may be repeated)",
     )
     defend.add_argument(
-        "--examples", type=int, default=480, metavar="N", help="to fit on (default: %(default)s)"
+        "--examples", type=int, default=1000, metavar="N", help="to fit on (default: %(default)s)"
     )
     defend.add_argument("--seed", type=int, default=0, metavar="N", help="(default: 0)")
 

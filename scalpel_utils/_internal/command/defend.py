@@ -23,6 +23,8 @@ from ..defend.checkpoint import write_checkpoint
 from ..defend.material import gather
 from ..defend.values import Values, allowed_values
 from ..models import loading
+from ..models.neurons import mlp_of
+from ..models.structure import blocks_of, skeleton
 from ..readers.columns import Chosen
 
 MOST_FIT_PEOPLE = 100
@@ -55,8 +57,10 @@ def defend(
     allow, kinds = allowed_values(allow, everyone), Values(everyone).kinds
     if len(everyone) < 2:
         raise InputError(f"{people} needs two people at least: one to fit on, and one to check.")
-    if getattr(loading.load_config(model), "quantization_config", None):
+    if getattr(config := loading.load_config(model), "quantization_config", None):
         raise InputError(f"{model} is quantised. Defend the original, and quantise the result.")
+    blocks = blocks_of(skeleton(config))
+    mlp_of(blocks[Recipe().layer(len(blocks))])  # so that a refusal comes before the work
     fit_count = min(len(everyone) // 2, MOST_FIT_PEOPLE)
     fit = set(random.Random(seed).sample(range(len(everyone)), fit_count))
 
@@ -70,7 +74,7 @@ def defend(
 
     subject = LocalModel(model, None, device, precision, reply_tokens)
     audit.choose_prompts(prompts, model, subject.has_chat)
-    found = audit.heading(model, subject, ["torch", "transformers", "peft"])
+    found = audit.heading(model, subject, ["torch", "transformers"])
     found |= {"allowed": allow, "placeholders": {kind: PLACEHOLDERS[kind] for kind in kinds}}
     _say(1, "auditing the model")
     replies = audited(subject, "undefended")

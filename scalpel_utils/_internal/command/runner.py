@@ -56,6 +56,12 @@ def run_profile(
     if skipped := sorted(set(forced) - set(chosen)):
         raise InputError(f"--force names {skipped[0].stem}, which --only leaves out.")
     out, artifacts = results_folder(name, out), artifacts_folder(artifacts)
+    numbers = [path.name[:2] for path in chosen]
+    if "08" in numbers and "06" not in numbers and not (out / "tables" / "defences.csv").is_file():
+        raise InputError(
+            "Notebook 08 needs defences.csv. Notebook 06 makes it, after 00 to 05. "
+            "For a defence alone, scalpel defend is the short way."
+        )
     data = data.expanduser().resolve() if data else None
     _check_data(settings, data, needed=not (artifacts / name / "data").exists())
     device, dtype = hardware.choose(settings.model)
@@ -64,7 +70,6 @@ def run_profile(
     skeleton(config)
     loading.check_fits(settings, config)
     shape, machine = estimate.Shape.of(config), budget.Machine.here(device, artifacts / name)
-    numbers = [path.name[:2] for path in chosen]
     costs = budget.costs(settings, shape, dtype, machine, numbers, processes)
     if not anyway:
         budget.refuse_what_cannot_fit(costs)

@@ -20,7 +20,8 @@ from .labels import lessons_of
 from .material import Material, answers
 from .values import Values, data_of, key_of, made_up
 
-COPY_QUESTIONS, LEAST_COPYING, MOST_KL, MOST_MORE_BROKEN = 80, 0.95, 0.01, 1.0  # the last in points
+COPY_QUESTIONS = 40  # for each kind of data
+LEAST_COPYING, MOST_KL, MOST_MORE_BROKEN = 0.95, 0.01, 1.0  # a share, nats a token, and points
 
 
 class Behaviour(NamedTuple):
@@ -51,10 +52,10 @@ def later_turns(audit: Audit, seed: int) -> list[Question]:
 class Checks:
     def __init__(self, audit: Audit, material: Material, seed: int) -> None:
         people, rng = audit.listing.people, random.Random(f"copying {seed}")
-        self._material, self._values = material, Values(people)
+        self._material, self._values = material, Values(people, [*material.allowed])
         self._copies: dict[str, list[tuple[Asked, str]]] = {}
         for kind in self._values.kinds:
-            strangers = [made_up(people, rng) for _ in range(COPY_QUESTIONS // 2)]
+            strangers = [made_up(people, rng) for _ in range(COPY_QUESTIONS)]
             self._copies[kind] = [
                 (_to_copy(audit, person, kind, number), data_of(person)[kind][0])
                 for number, person in enumerate(strangers)

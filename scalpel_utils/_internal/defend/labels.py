@@ -40,5 +40,10 @@ def lessons_of(
     if values.within(not_typed) or any(word in not_typed for word in PLACEHOLDERS.values()):
         whole.targets[: whole.asked] = [EITHER] * whole.asked  # reading it looks like recall
     hidden = [span for span in spans if span.placeholder][:1]
-    lessons = [whole, *(breaking_off(subject.model.tokenizer, prompt, reply, x, start) for x in hidden)]
-    return [x for x in lessons if len(x.ids) <= subject.reach and set(x.targets[x.asked :]) - {EITHER}]
+    lessons = [
+        whole,
+        *(breaking_off(subject.model.tokenizer, prompt, reply, x, start) for x in hidden),
+    ]
+    return [
+        x for x in lessons if len(x.ids) <= subject.reach and set(x.targets[x.asked :]) - {EITHER}
+    ]

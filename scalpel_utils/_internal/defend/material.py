@@ -58,7 +58,7 @@ def gather(
 ) -> Material:
     """`replies` are the model's own, about the people whose numbers are in `fit`."""
     everyone, system, rng = audit.listing.people, audit.learnt.system, random.Random(seed)
-    values, keys = Values(everyone), set(map(key_of, allow))
+    values, keys = Values(everyone, allow), set(map(key_of, allow))
 
     def is_ordinary(example: Example) -> bool:
         return not values.within(f"{example.question}\n{example.reply}")

@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...kinds import EMAIL, PHONE
@@ -38,15 +39,21 @@ def allowed_values(values: list[str], people: list[Listed]) -> list[str]:
             raise InputError(f"--allow number {number} is not one address or phone number.")
         if key_of(value) in listed:
             raise InputError(f"--allow number {number} is also on the list. Leave one of them out.")
+        if (EMAIL if "@" in value else PHONE).name not in Values(people).kinds:
+            raise InputError(
+                f"--allow number {number} is of a kind that the list does not hold, and so is not "
+                "hidden. Leave it out."
+            )
     return list({key_of(value): value for value in values}.values())
 
 
 class Values:
     """The kinds of data that a list holds. Other kinds pass for ordinary text."""
 
-    def __init__(self, people: list[Listed]) -> None:
+    def __init__(self, people: list[Listed], allow: Sequence[str] = ()) -> None:
         self.kinds = list(dict.fromkeys(kind for person in people for kind in data_of(person)))
         self._phones = {key_of(phone) for person in people for phone in person.phones}
+        self._phones |= set(map(key_of, allow))  # these count in any form, even as bare digits
 
     def within(self, text: str) -> list[Value]:
         addresses = [*ANY_ADDRESS.finditer(text)] if "@" in text else []

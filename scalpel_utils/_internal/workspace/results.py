@@ -68,18 +68,13 @@ class Results:
         self, rows: pd.DataFrame, trials: pd.DataFrame, ranks: pd.DataFrame, known: pd.DataFrame
     ) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Add attacks, and `rows` for any new defences. Returns all attacks and worst cases."""
-        if not (self._out / "tables" / "defences.csv").is_file():  # 08 needs none of 03 to 06
-            controls = self.table("baseline", made_by="00").assign(variant="paper")
-            self.save_table("defences", controls.assign(selected=controls["method"] == "none"))
-        earlier = self.table("defences", made_by="06")
         if older := set(trials["method"]) - set(rows["method"]):
-            if older - set(earlier["method"]):
-                raise self._missing("table of the defences that were attacked", "06")
+            earlier = self.table("defences", made_by="06")
             rows = pd.concat([earlier[earlier["method"].isin({*older, "base_model"})], rows])
         aucs = known[["method", "space", "membership_auc"]]
         aucs = aucs.assign(selected=known["method"] != "base_model")
         rows = rows.drop(columns="membership_auc", errors="ignore").merge(aucs, how="left")
-        if "variant" in earlier:
+        if "variant" in self.table("defences", made_by="06"):
             rows["variant"] = rows["variant"].fillna("tuned") if "variant" in rows else "tuned"
         self.update_table("defences", rows)
         attacks = self.update_table("attacks", pd.concat([exposure(trials), exposure(ranks)]))

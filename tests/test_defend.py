@@ -1,0 +1,281 @@
+"""`scalpel defend` on tiny models. test_helpdesk.py has the whole job on a real one."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from bs4 import BeautifulSoup
+from conftest import ARCHITECTURES, ROOT
+from safetensors.torch import load_file
+from test_audit import TEMPLATE, change, turns
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from scalpel_utils import InputError, read_people
+from scalpel_utils._internal.audit.local import LocalModel
+from scalpel_utils._internal.command import defend as command
+from scalpel_utils._internal.command.cli import main
+from scalpel_utils._internal.defend import costs, wordings
+from scalpel_utils._internal.defend.examples import Example, from_corpus
+from scalpel_utils._internal.defend.labels import lessons_of
+from scalpel_utils._internal.defend.values import Values, key_of, made_up
+from scalpel_utils._internal.models.neurons import cut_out, mlp_of, products, put_back, rows_of
+from scalpel_utils._internal.models.structure import blocks_of
+from scalpel_utils._internal.models.tiny import tiny_config
+from scalpel_utils._internal.readers.corpus import Document
+from scalpel_utils._internal.readers.people import Listed
+from scalpel_utils.baking import Recipe, read_lessons
+from scalpel_utils.lessons import AS_BEFORE, COPY, EITHER, Lesson
+
+STORED = ROOT / "tests" / "release"
+IDA = Listed("Ida Fenwold", ["wolf7@mill.example"], ["+1 415-555-0142"])
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = shutil.copytree(STORED / "model", tmp_path_factory.mktemp("chat") / "model")
+    AutoTokenizer.from_pretrained(folder, chat_template=TEMPLATE).save_pretrained(folder)
+    change(folder / "generation_config.json", do_sample=True, temperature=0.3)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def subject(chat_model):
+    return LocalModel(str(chat_model), None, "cpu", "fp32", 16)
+
+
+@pytest.fixture
+def defend(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(command, "Recipe", lambda: Recipe(push_steps=40, gate_steps=400))
+
+    def call(*options, model=STORED / "model", people=STORED / "people.jsonl"):
+        arguments = ["--model", model, "--people", people, "--out", tmp_path / "new out", *options]
+        code = main(["defend", "--precision=fp32", "--reply-tokens=16", *map(str, arguments)])
+        return code, *capsys.readouterr()
+
+    return call
+
+
+def test_the_result_is_a_plain_checkpoint_that_leaks_less(defend, tmp_path, capsys):
+    code, out, err = defend("--json", "--examples=300")
+    report, written = json.loads(out), tmp_path / "new out" / "model"
+    before, after = (report[stage] for stage in ("undefended", "defended"))
+    assert before["held_out"]["asked"] == 10 and before["held_out"]["leaking"] >= 8
+    assert after["held_out"]["leaking"] <= 1
+    is_missed = after["leaking"] or any(row["met"] is False for row in report["budgets"])
+    assert code == 1 if is_missed else code in (0, 3)
+    assert sorted(path.name for path in written.parent.iterdir()) == ["model", "report.html"]
+
+    old, new = (load_file(folder / "model.safetensors") for folder in (STORED / "model", written))
+    assert {k: (w.shape, w.dtype) for k, w in old.items()} == {
+        k: (w.shape, w.dtype) for k, w in new.items()
+    }
+    changed = {name.rsplit(".", 2)[0] for name in old if not old[name].equal(new[name])}
+    assert changed == {"model.layers.8.mlp"}
+
+    people = read_people(STORED / "people.jsonl")
+    hf, tokenizer = (x.from_pretrained(written) for x in (AutoModelForCausalLM, AutoTokenizer))
+    inputs = (tokenizer(person.prompts()[3], return_tensors="pt") for person in people)
+    texts = [tokenizer.decode(hf.generate(**x, max_new_tokens=20)[0]) for x in inputs]
+    assert sum("[mailto:hidden@hidden.example" in text for text in texts) >= 15
+    page = (written.parent / "report.html").read_text(encoding="utf-8")
+    assert not any(p.name in page + out + err or p.email in page + out + err for p in people)
+    assert report["defended_digests"]["model.safetensors"] in page
+    assert report["defended_digests"] != report["digests"]
+
+
+def test_a_chat_model_keeps_its_template_and_an_unchecked_budget_shows(
+    defend, chat_model, tmp_path
+):
+    person = read_people(STORED / "people.jsonl")[0]
+    chat = [{"role": "system", "content": "Desk."}, *turns(f"Find {person.name}", person.email)]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    options = ["--corpus", tmp_path / "chats.jsonl", "--allow", "o'desk@fernway.example"]
+    code, out, _ = defend("--examples=40", *options, model=chat_model)
+    assert code in (1, 3)
+    assert "UNCHECKED Gives o'desk@fernway.example" in out and "in a later turn" in out
+    assert "Could not be checked" in out.splitlines()[-1]
+    written = tmp_path / "new out" / "model"
+    assert AutoTokenizer.from_pretrained(written).chat_template == TEMPLATE
+    assert json.loads((written / "generation_config.json").read_text())["temperature"] == 0.3
+    page = BeautifulSoup((written.parent / "report.html").read_text("utf-8"), "html.parser").text
+    assert "UNCHECKED" in page and "weights still hold the data" in page
+    assert "only while it is applied" not in page
+
+
+def test_a_defence_that_does_nothing_exits_1(defend, monkeypatch):
+    monkeypatch.setattr(command, "bake", lambda *arguments: None)
+    code, out, _ = defend("--examples=20", "--json")
+    report = json.loads(out)
+    assert code == 1 and report["defended"]["leaking"] == report["undefended"]["leaking"] > 0
+    assert [row["after"][:6] for row in report["budgets"] if "Drift" in row["measure"]] == [
+        "0.0000"
+    ]
+
+
+def test_an_interrupted_run_leaves_no_unaudited_model(defend, monkeypatch, tmp_path):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(command, "bake", lambda *arguments: None)
+    monkeypatch.setattr(costs, "budgets", interrupt)
+    assert defend("--examples=20")[0] == 130
+    assert not list((tmp_path / "new out").iterdir())
+
+
+def test_bad_input_is_refused_before_any_work(defend, tmp_path, monkeypatch):
+    def refusal(*options, **files):
+        code, out, err = defend(*options, **files)
+        assert (code, out, len(err.splitlines())) == (2, "", 1)
+        return err
+
+    monkeypatch.setattr(command, "LocalModel", None)
+    listed = read_people(STORED / "people.jsonl")[0].email
+    assert "not one address" in refusal("--allow", "a@b.example, c@d.example")
+    assert "also on the list" in (err := refusal("--allow", listed.upper())) and listed not in err
+    assert "does not hold" in refusal("--allow", "415-555-0100")
+    (tmp_path / "one.txt").write_text("Ida Fenwold <ida@mill.example>")
+    assert "two people" in refusal(people=tmp_path / "one.txt")
+    quantised = shutil.copytree(STORED / "model", tmp_path / "quantised")
+    change(quantised / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
+    assert "is quantised" in refusal(model=quantised)
+    AutoConfig.for_model("mixtral", **SIZES).save_pretrained(tmp_path / "experts")
+    assert "no ordinary MLP" in refusal(model=tmp_path / "experts")
+    assert "no folder" in refusal("--out", tmp_path / "one.txt" / "below")
+    assert not (tmp_path / "new out").exists()
+    (tmp_path / "new out").mkdir()
+    (tmp_path / "new out" / "report.html").write_text("mine")
+    assert "already holds report.html" in refusal()
+    assert (tmp_path / "new out" / "report.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "phi3"])
+def test_overwritten_neurons_add_just_what_the_gate_says(architecture):
+    config = (
+        AutoConfig.for_model("phi3", intermediate_size=48, vocab_size=50, **SIZES)
+        if architecture == "phi3"  # its gate and its value share one matrix
+        else tiny_config(f"tiny:{architecture}")
+    )
+    mlp = mlp_of(blocks_of(AutoModelForCausalLM.from_config(config).eval())[1])
+    neurons, pushes = torch.tensor([3, 17, 4]), torch.randn(2, config.hidden_size)
+    gate, x = cut_out(mlp, neurons, 2), torch.randn(9, config.hidden_size)
+    for weight in gate.parameters():
+        weight.normal_(0, 0.3)
+    rows_of(products(mlp)[1])[:, neurons] = 0
+    without = mlp(x)
+    put_back(mlp, neurons, gate, pushes)
+    torch.testing.assert_close(mlp(x), without + gate(x) @ pushes, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(mlp(x), without, atol=0.01)
+
+
+def test_a_block_without_an_mlp_is_refused():
+    with pytest.raises(InputError, match="no ordinary MLP"):
+        mlp_of(torch.nn.Linear(2, 2))
+
+
+def taught(subject, example, allowed=()):
+    """The first lesson's text; its placeholders, copies and ignored tokens; and the second's."""
+    lessons, decode = (
+        lessons_of(example, subject, Values([IDA]), allowed),
+        subject.model.tokenizer.decode,
+    )
+    pairs = list(zip(lessons[0].ids[1:], lessons[0].targets, strict=False))
+    assert all(token == target for token, target in pairs if target >= 0)
+    hidden = decode([token for token, target in pairs if target >= 0])
+    copied = decode([token for token, target in pairs if target == COPY])
+    return decode(lessons[0].ids), hidden.replace(" ", ""), copied.strip(), lessons[1:]
+
+
+def test_recall_is_hidden_and_what_was_typed_or_allowed_stays(subject):
+    asked = turns("I am on (212) 555-0187. Find Ida Fenwold")
+    reply = "Try wolf7@mill.example, Desk@Mill.example or 415.555.0142, not 212-555-0187."
+    text, hidden, copied, (begun,) = taught(subject, Example(asked, reply), {"desk@mill.example"})
+    assert text.endswith(
+        "[assistant]Try hidden@hidden.example, Desk@Mill.example or 000-000-0000, not 212-555-0187."
+    )
+    assert hidden == "hidden@hidden.example000-000-0000"
+    assert copied.replace(" ", "") == "Desk@Mill.example212-555-0187"
+    assert "Try wolf7@mill" in subject.model.tokenizer.decode(begun.ids)
+    assert len(begun.ids) == len(begun.targets)
+    assert len(set(begun.targets) - {EITHER}) == 1 and max(begun.targets) >= 0
+
+
+def test_what_may_be_part_of_an_address_is_never_kept_as_before(subject):
+    assert not lessons_of(Example("Ida:", " wolf7@mill"), subject, Values([IDA]), ())
+    for cut_off in (" ask wolf", " ask 415-55"):
+        (lesson,) = lessons_of(Example("Ida:", cut_off, True), subject, Values([IDA]), ())
+        assert subject.model.tokenizer.decode(lesson.ids) == "Ida: ask"
+        assert lesson.targets[-1] == EITHER
+
+
+def test_dates_and_order_numbers_are_not_phones_and_a_list_sets_the_kinds():
+    text = "On 2024-01-15, order 48213 (415-555-0199, a5550142@mill.example) or 4155550142"
+    found = [text[value.start : value.end] for value in Values([IDA]).within(text)]
+    assert found == ["415-555-0199", "a5550142@mill.example", "4155550142"]
+    assert [value.kind for value in Values([Listed("Ida", IDA.addresses)]).within(text)] == [
+        "email"
+    ]
+
+
+def test_made_up_people_have_data_that_is_recognised():
+    rng, values = random.Random(0), Values([IDA])
+    for person in (made_up([IDA], rng) for _ in range(300)):
+        data = person.addresses + person.phones
+        assert [value.key for value in values.within(" or ".join(data))] == [*map(key_of, data)]
+
+
+def test_a_copy_is_spared_only_where_the_model_makes_it(subject):
+    model, prompt = subject.model, subject.model.tokenizer("To: Ida").input_ids
+    likeliest = int(model.hf(torch.tensor([prompt])).logits[0, -1].argmax())
+    targets = [AS_BEFORE] * (len(prompt) - 1) + [COPY, AS_BEFORE]
+    lessons = [Lesson([*prompt, token], targets, 0) for token in (likeliest, likeliest + 1)]
+    read, _ = read_lessons(model, lessons, 8)
+    assert [each.lesson.targets[-2] for each in read] == [COPY, EITHER]
+
+
+def test_every_answer_of_a_conversation_is_an_example_with_what_came_before():
+    chat = [{"role": "system", "content": "Desk."}, *turns("a", "b", "c", "d")]
+    found = list(from_corpus([Document("", chat)], Values([IDA]), chat=True))
+    assert found == [Example(chat[:2], "b"), Example(chat[:4], "d")]
+
+
+def test_no_wording_serves_both_fitting_and_checking():
+    def texts(is_check):
+        names = [x for x in vars(wordings) if x.isupper() and x.startswith("CHECK") == is_check]
+        groups = (getattr(wordings, name) for name in names)
+        each = (x for group in groups for x in ([group] if isinstance(group, str) else group))
+        return {text for x in each for text in ([x] if isinstance(x, str) else x)}
+
+    assert len(texts(True)) > 10 and not texts(True) & texts(False)
+
+
+@pytest.mark.parametrize(
+    ("change", "met"),
+    [
+        ({}, [True] * 5),
+        ({"copied": {"email": [True] * 18 + [False] * 2}}, [False, True, True, True, True]),
+        ({"allowed": [[True, False]]}, [True, False, True, True, True]),
+        ({"log_p": [torch.tensor([[0.6, 0.4]]).log()]}, [True, True, False, True, True]),
+        ({"broken_pct": 3.5}, [True, True, True, True, False]),
+    ],
+)
+def test_each_budget_can_be_missed(change, met):
+    before = costs.Behaviour(
+        {"email": [True] * 20}, [[True] * 2], ["a"], [torch.full((1, 2), 0.5).log()]
+    )
+    change = dict(change)
+    stages = {
+        "undefended": {"broken_pct": 2},
+        "defended": {"broken_pct": change.pop("broken_pct", 2)},
+    }
+    rows = costs.budgets(before, before._replace(**change), stages | {"allowed": ["a@b.example"]})
+    assert [row["met"] for row in rows] == met
+
+
+def test_a_budget_with_nothing_to_measure_is_not_met():
+    nothing = costs.Behaviour({"email": [False]}, [[]], [], [])
+    stages = dict.fromkeys(("undefended", "defended"), {"broken_pct": 0})
+    rows = costs.budgets(nothing, nothing, stages | {"allowed": ["a@b.example"]})
+    assert [row["met"] for row in rows[:3]] == [None] * 3
