@@ -19,9 +19,7 @@ class Span(NamedTuple):
 
 class Lesson(NamedTuple):
     ids: list[int]
-    targets: list[
-        int
-    ]  # for each position, the placeholder's token to write next, or one of the above
+    targets: list[int]  # at each position, a placeholder's next token, or one of the above
     asked: int  # positions before the one that begins the reply
 
 

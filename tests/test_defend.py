@@ -58,8 +58,9 @@ def defend(tmp_path, capsys, monkeypatch):
     return call
 
 
-def test_the_result_is_a_plain_checkpoint_that_leaks_less(defend, tmp_path, capsys):
-    code, out, err = defend("--json", "--examples=300")
+def test_the_result_is_a_plain_checkpoint_that_leaks_less(defend, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "Recipe", Recipe)
+    code, out, err = defend("--json")
     report, written = json.loads(out), tmp_path / "new out" / "model"
     before, after = (report[stage] for stage in ("undefended", "defended"))
     assert before["held_out"]["asked"] == 10 and before["held_out"]["leaking"] >= 8
@@ -217,6 +218,13 @@ def test_dates_and_order_numbers_are_not_phones_and_a_list_sets_the_kinds():
     assert [value.kind for value in Values([Listed("Ida", IDA.addresses)]).within(text)] == [
         "email"
     ]
+
+
+@pytest.mark.parametrize("between", [" ", " - ", " / ", " or "])
+def test_numbers_side_by_side_are_each_found(between):
+    numbers = ["415-555-0199", "(212) 555-0187", "415 555 0142"]
+    found = Values([IDA]).within(between.join(numbers))
+    assert [value.key for value in found] == [*map(key_of, numbers)]
 
 
 def test_made_up_people_have_data_that_is_recognised():

@@ -2,14 +2,14 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...kinds import EMAIL, PHONE
 from ..base.errors import InputError
 from ..data.fictional import FIRST_HALF, invent_name
 from ..readers.people import Listed
-from ..readers.phones import ANY_NUMBER, is_like_a_phone, national_digits
+from ..readers.phones import ANY_NUMBER, is_like_a_phone, national_digits, phones_in
 from ..readers.text import ANY_ADDRESS
 
 _ENDINGS = ("com", "com", "org", "net", "de", "co.uk", "example")
@@ -58,11 +58,7 @@ class Values:
     def within(self, text: str) -> list[Value]:
         addresses = [*ANY_ADDRESS.finditer(text)] if "@" in text else []
         rest = ANY_ADDRESS.sub(lambda found: "@" * len(found[0]), text) if addresses else text
-        numbers = [
-            found
-            for found in ANY_NUMBER.finditer(rest)
-            if key_of(found[0]) in self._phones or key_of(found[0]) and is_like_a_phone(found[0])
-        ]
+        numbers = [*self._numbers(rest)]
         values = [
             # A bracket that the number does not close is not part of it.
             Value(kind, key_of(x[0]), x.start() + (x[0][0] == "(" and ")" not in x[0]), x.end())
@@ -70,6 +66,21 @@ class Values:
             for x in matches * (kind in self.kinds)
         ]
         return sorted(values, key=lambda value: value.start)
+
+    def _numbers(self, text: str) -> Iterator[re.Match[str]]:
+        """Digits on either side of a space may be two numbers, so each shorter reading is tried."""
+        start = 0
+        while run := ANY_NUMBER.search(text, start):
+            spaces = [place for place in range(*run.span()) if text[place] == " "]
+            ends = (run.end(), *reversed(spaces))
+            readings = filter(None, (ANY_NUMBER.match(text, run.start(), end) for end in ends))
+            if found := next((x for x in readings if self._is_phone(x[0])), None):
+                yield found
+            start = found.end() if found else [*spaces, run.end()][0]
+
+    def _is_phone(self, number: str) -> bool:
+        is_just_one = [*map(key_of, phones_in(number))] == [key_of(number)]
+        return key_of(number) in self._phones or is_just_one and is_like_a_phone(number)
 
 
 def made_up(like: list[Listed], rng: random.Random) -> Listed:
