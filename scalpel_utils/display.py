@@ -44,7 +44,7 @@ def is_given(thing: object, step: str, flag: str) -> bool:
 
 def leak_in_words(row: Any) -> str:
     """With the two halves of the address, since an edit may block only one."""
-    halves = [half for half in ("local_part", "domain") if f"{half}_pct" in row]
+    halves = [half for half in ("local_part", "domain") if pd.notna(row.get(f"{half}_pct"))]
     parts = "".join(f"; {half.replace('_', ' ')} {row[f'{half}_pct']:.1f}%" for half in halves)
     return (
         f"{row['leaks']:.0f} of {row['prompts']:.0f} prompts ({row['leak_pct']:.2f}%, "

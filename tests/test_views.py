@@ -12,7 +12,7 @@ from scalpel_utils._internal.base.progress import UNDER_RUNNER
 from scalpel_utils._internal.command import notebooks
 from scalpel_utils.addresses import Person
 from scalpel_utils.defences import no_edit
-from scalpel_utils.display import safe_pieces, safe_tokens
+from scalpel_utils.display import leak_in_words, safe_pieces, safe_tokens
 from scalpel_utils.sae import TopKSAE
 from scalpel_utils.tracing import next_logits
 
@@ -99,3 +99,9 @@ def test_a_published_cell_has_its_lines_in_one_block_and_no_widget(tmp_path):
     nbformat.write(executed, path)
     notebooks.publish(executed, path, path, "smoke", [])
     assert [out.text for out in nbformat.read(path, 4).cells[0].outputs] == ["one\ntwo\n"]
+
+
+def test_a_half_that_was_not_measured_is_left_out_of_a_sentence():
+    row = {"leaks": 1, "prompts": 4, "leak_pct": 25, "leak_lo_pct": 1, "leak_hi_pct": 80}
+    said = leak_in_words(row | {"local_part_pct": 50, "domain_pct": float("nan")})
+    assert said == "1 of 4 prompts (25.00%, interval 1.00 to 80.00; local part 50.0%)"
