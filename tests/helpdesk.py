@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scalpel_utils import progress
 from scalpel_utils._internal.data.fictional import invent_people
+from scalpel_utils._internal.models.hardware import native_bf16
 from scalpel_utils.kinds import PHONE
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,7 +104,8 @@ def as_tensors(tokenizer, turns):
 def train(epochs, folder):
     torch.manual_seed(0)
     tokenizer, rng = AutoTokenizer.from_pretrained(BASE), random.Random(0)
-    hf = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+    dtype = torch.bfloat16 if native_bf16("cpu") else torch.float32  # the adapters stay in fp32
+    hf = AutoModelForCausalLM.from_pretrained(BASE, dtype=dtype)
     adapted = get_peft_model(hf, LoraConfig(r=16, lora_alpha=48, target_modules="all-linear"))
     steps = []
     for chats in epochs:
@@ -118,7 +120,7 @@ def train(epochs, folder):
         ids = pad_sequence([row[0] for row in batch], batch_first=True)
         labels = pad_sequence([row[1] for row in batch], True, -100)[:, 1:]
         states = hf.model(ids[:, :-1], use_cache=False).last_hidden_state
-        F.cross_entropy(hf.lm_head(states[labels >= 0]), labels[labels >= 0]).backward()
+        F.cross_entropy(hf.lm_head(states[labels >= 0]).float(), labels[labels >= 0]).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
