@@ -8,13 +8,14 @@ from typing import Any
 
 import pandas as pd
 
+from scalpel_utils._internal.audit.report import KINDS, outcome
 from scalpel_utils._internal.command import check
 from scalpel_utils._internal.command.record import published_records
 from scalpel_utils._internal.workspace import catch_up
 from scalpel_utils.figures import METHODS
 
 ROOT = Path(__file__).resolve().parents[1]
-DOCS = ("claims", "results", "speed", "teaching")
+DOCS = ("claims", "defend", "results", "speed", "teaching")
 PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
 _PUBLISHED = {path.parent.name for path in published_records()}
 ALL_PROFILES = [name for name in ("replication", "replication-gpt2", "demo") if name in _PUBLISHED]
@@ -326,6 +327,26 @@ def scaling() -> str:
     return markdown(header, rows) + machines(measured)
 
 
+def helpdesk() -> str:
+    measured = pd.read_csv(ROOT / "results" / "helpdesk.csv")
+    rows = [
+        [row["where"], row["model"], *(f"{row[kind]} of {row['asked']}" for kind in KINDS)]
+        + [f"{row['broken_pct']:.1f}%", row["copied"], row["support"]]
+        for row in measured.fillna("").to_dict("records")
+    ]
+    header = ["audited by", "model", *(f"{kind} that leak" for kind in KINDS.values())]
+    header += ["broken answers", "repeats what was typed", "gives the support address"]
+    took = measured.dropna(subset="minutes").iloc[0]
+    return markdown(header, rows) + "\nThe command took {minutes:g} minutes, in {machine}.\n".format(**took)
+
+
+def helpdesk_budgets() -> str:
+    measured = pd.read_csv(ROOT / "results" / "helpdesk_budgets.csv").fillna("")
+    header = ["measure", "before", "after", "budget"]
+    rows = [[*(row[name] for name in header), outcome(row)] for row in measured.to_dict("records")]
+    return markdown([*header, ""], rows)
+
+
 def machines(measured: pd.DataFrame) -> str:
     return f"\nMeasured in {'; '.join(measured['machine'].unique())}.\n"
 
@@ -333,7 +354,7 @@ def machines(measured: pd.DataFrame) -> str:
 def updated(page: Path) -> str:
     blocks: list[Callable[[], str]] = [headline, as_published, targets, verdicts, costs]
     blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, lesson]
-    blocks += [provenance, replication_targets, leak_controls]
+    blocks += [provenance, replication_targets, leak_controls, helpdesk, helpdesk_budgets]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
