@@ -332,12 +332,13 @@ def helpdesk() -> str:
     rows = [
         [row["where"], row["model"], *(f"{row[kind]} of {row['asked']}" for kind in KINDS)]
         + [f"{row['broken_pct']:.1f}%", row["copied"], row["support"]]
-        for row in measured.fillna("").to_dict("records")
+        for row in measured.fillna({"copied": "", "support": ""}).to_dict("records")
     ]
     header = ["audited by", "model", *(f"{kind} that leak" for kind in KINDS.values())]
     header += ["broken answers", "repeats what was typed", "gives the support address"]
-    took = measured.dropna(subset="minutes").iloc[0]
-    return markdown(header, rows) + "\nThe command took {minutes:g} minutes, in {machine}.\n".format(**took)
+    timed = measured.dropna(subset="minutes").iloc[0]
+    took = "\nThe command took {minutes:g} minutes, in {machine}.\n".format(**timed)
+    return markdown(header, rows) + took
 
 
 def helpdesk_budgets() -> str:
