@@ -11,7 +11,6 @@ import torch
 
 from ..base.errors import InputError, NotebookError
 from ..base.progress import SHARED
-from ..base.store import LEDGER
 from . import notebooks
 
 SHAREABLE = ("00", "02", "03", "04", "05", "07", "08")  # those that train or sweep
@@ -72,8 +71,6 @@ def _work(
     source: Path, saved: Path, parameters: dict[str, str], env: dict[str, str], scratch: Path
 ) -> None:
     rank = os.environ["RANK"]
-    if rank != "0":
-        env = {key: value for key, value in env.items() if key != LEDGER}
     try:
         notebooks.execute(source, saved.with_suffix(f".process{rank}.ipynb"), parameters, env)
     except Exception as error:
