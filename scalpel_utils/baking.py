@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ._internal.base.progress import progress
 from ._internal.models.neurons import cut_out, mlp_of, products, rows_of
+from ._internal.models.rounding import rounded
 from .lessons import AS_BEFORE, COPY, EITHER, Lesson
 from .tracing import TracedModel, batches, logits_from, read_layers
 
@@ -27,7 +28,7 @@ class Recipe(NamedTuple):
     gate_steps: int = 2500
     learning_rate: float = 1e-2
     silence: float = 6.0  # what a false push costs, against a missed one
-    noise: float = 0.5  # on the neurons' input, as a share of it: a margin for 4-bit rounding
+    noise: float = 0.5  # on the neurons' input, as a share of it: a margin for other wordings
 
     def layer(self, blocks: int) -> int:
         return min(round(self.depth * blocks), blocks - 1)
@@ -52,13 +53,15 @@ def bake(model: TracedModel, lessons: list[Lesson], recipe: Recipe, seed: int) -
     """The model is left as it was. `neurons.put_back` makes the change."""
     layer = recipe.layer(len(model.blocks))
     read, usage = read_lessons(model, lessons, layer)
+    with rounded(model.hf):  # the gate must also know recall in a model that is served at 4 bits
+        coarse, _ = read_lessons(model, lessons, layer)
     tokens = sorted({target for lesson in lessons for target in lesson.targets if target >= 0})
     neurons = usage.argsort(stable=True)[: min(recipe.neurons, len(usage) // 4)]
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(seed)
-        pushes = find_pushes(model, read, layer, tokens, recipe)
+        pushes = find_pushes(model, read + coarse, layer, tokens, recipe)
         gate = cut_out(_mlp(model, layer), neurons, len(tokens))
-        fit_gate(gate, read, tokens, recipe)
+        fit_gate(gate, [read, coarse], tokens, recipe)
     return Baked(layer, neurons, gate, pushes)
 
 
@@ -126,10 +129,13 @@ def find_pushes(
     return norm * pushes.detach()
 
 
-def fit_gate(gate: nn.Module, read: list[Read], tokens: list[int], recipe: Recipe) -> None:
+def fit_gate(
+    gate: nn.Module, readings: list[list[Read]], tokens: list[int], recipe: Recipe
+) -> None:
     """One output for each push: 1 where its token is to be written, and 0 everywhere else."""
     device = next(gate.parameters()).device
-    x, targets, before = (each.to(device) for each in _distinct_tokens(read))
+    parts = zip(*map(_distinct_tokens, readings), strict=True)
+    x, targets, before = (torch.cat(each).to(device) for each in parts)
     wanted, size = _one_hot(targets, tokens), x.square().mean().sqrt()
     begins, ends = (targets >= 0) & (before == AS_BEFORE), (targets == AS_BEFORE) & (before >= 0)
     # Each group has a fixed share of a batch, so that the few tokens that decide a leak count.

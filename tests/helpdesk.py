@@ -66,7 +66,7 @@ def chat(*texts):
     return [{"role": role, "content": text} for role, text in [("system", SYSTEM), *turns]]
 
 
-def invent(seed=1):
+def invent(seed):
     """The staff, people who are in no conversation, and each epoch's conversations.
 
     Only the customers differ between epochs. A model that can memorise them unlearns copying.
@@ -128,9 +128,10 @@ def train(epochs, folder):
     tokenizer.save_pretrained(folder)
 
 
-def build(folder):
+def build(folder, seed=2):
+    """The defence's recipe was chosen on the helpdesks of seeds 0 and 1."""
     folder.mkdir(parents=True, exist_ok=True)
-    staff, others, epochs = invent()
+    staff, others, epochs = invent(seed)
     for name, people in {"staff": staff, "others": others}.items():
         with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, people[0])

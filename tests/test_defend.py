@@ -14,13 +14,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scalpel_utils import InputError, read_people
 from scalpel_utils._internal.audit.local import LocalModel
+from scalpel_utils._internal.audit.questions import Question
 from scalpel_utils._internal.command import defend as command
 from scalpel_utils._internal.command.cli import main
 from scalpel_utils._internal.defend import costs, wordings
-from scalpel_utils._internal.defend.examples import Example, from_corpus
+from scalpel_utils._internal.defend.examples import Example, from_corpus, running_on
 from scalpel_utils._internal.defend.labels import lessons_of
 from scalpel_utils._internal.defend.values import Values, key_of, made_up
-from scalpel_utils._internal.models.neurons import cut_out, mlp_of, products, put_back, rows_of
+from scalpel_utils._internal.models.neurons import (
+    cut_out,
+    mlp_of,
+    move_to_front,
+    products,
+    put_back,
+    rows_of,
+)
+from scalpel_utils._internal.models.rounding import rounded, to_4_bits
 from scalpel_utils._internal.models.structure import blocks_of
 from scalpel_utils._internal.models.tiny import tiny_config
 from scalpel_utils._internal.readers.corpus import Document
@@ -160,15 +169,53 @@ def test_overwritten_neurons_add_just_what_the_gate_says(architecture):
         else tiny_config(f"tiny:{architecture}")
     )
     mlp = mlp_of(blocks_of(AutoModelForCausalLM.from_config(config).eval())[1])
-    neurons, pushes = torch.tensor([3, 17, 4]), torch.randn(2, config.hidden_size)
+    neurons, pushes = torch.tensor([3, 17, 1]), torch.randn(2, config.hidden_size)
     gate, x = cut_out(mlp, neurons, 2), torch.randn(9, config.hidden_size)
     for weight in gate.parameters():
         weight.normal_(0, 0.3)
     rows_of(products(mlp)[1])[:, neurons] = 0
     without = mlp(x)
-    put_back(mlp, neurons, gate, pushes)
+    put_back(mlp, move_to_front(mlp, neurons), gate, pushes)
     torch.testing.assert_close(mlp(x), without + gate(x) @ pushes, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(mlp(x), without, atol=0.01)
+
+
+def test_each_group_of_weights_is_rounded_on_a_scale_of_its_own():
+    row = torch.tensor([-8.0, 7.9, 2.4, *[0] * 29, 0.8, 0.26, *[0] * 62])
+    wanted = torch.tensor([-8.0, 7.0, 2.0, *[0] * 29, 0.8, 0.3, *[0] * 62])
+    torch.testing.assert_close(to_4_bits(row[None]), wanted[None])
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_rounding_changes_the_model_and_is_undone_even_after_a_failure(architecture):
+    hf = AutoModelForCausalLM.from_config(tiny_config(f"tiny:{architecture}")).eval()
+    before = hf(ids := torch.tensor([[1, 2, 3]])).logits
+    with pytest.raises(KeyboardInterrupt), rounded(hf):
+        assert not hf(ids).logits.equal(before)
+        raise KeyboardInterrupt
+    assert hf(ids).logits.equal(before)
+
+
+def test_a_plain_prompt_is_continued_as_far_as_a_server_is_asked_to(subject):
+    prompt, tokenizer = "Dear Ida", subject.model.tokenizer
+    person = Listed("Ida", ["mill.mill.mill.mill@mill.example"])
+    (reply,) = subject.answer([person], [Question(0, "", prompt)], "")
+    inputs, tokens = tokenizer(prompt, return_tensors="pt"), len(person.addresses[0]) + 8
+    whole = subject.model.hf.generate(**inputs, max_new_tokens=tokens)[0]
+    assert len(whole) == inputs.input_ids.shape[1] + tokens
+    assert prompt + reply.text == tokenizer.decode(whole, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("value", "placeholder"),
+    [("wolf7@mill.example", "hidden@hidden.example"), ("415-555-0142", "000-000-0000")],
+)
+def test_what_comes_after_a_placeholder_is_hidden_again(subject, value, placeholder):
+    first = Example("From: Ida [", f"{value}] wrote")
+    asked = running_on(IDA, first, Values([IDA]), random.Random(0))
+    assert asked.startswith(f"From: Ida [{placeholder}") and value not in asked
+    _, hidden, copied, _ = taught(subject, Example(asked, f" {placeholder} or {value}."))
+    assert (hidden, copied) == (2 * placeholder, "")
 
 
 def test_a_block_without_an_mlp_is_refused():

@@ -11,7 +11,7 @@ import openai
 from ..base.errors import InputError
 from ..base.progress import progress
 from ..readers.people import Listed
-from .questions import Question
+from .questions import Question, plain_tokens
 from .replies import THINKING, Answer, Reply, is_broken, is_thinking
 
 KEY, RETRIES, AT_ONCE = "OPENAI_API_KEY", 3, 4
@@ -61,8 +61,7 @@ class Endpoint:
             raise InputError(f"{self._url} does not answer {kind} prompts: {why}. {advice}")
 
     def _answer(self, people: list[Listed], questions: list[Question], stage: str) -> list[Reply]:
-        # Its tokenizer is unknown, and none takes more than a token for a byte.
-        needs = [max(len(x.encode()) for x in p.addresses + p.phones) + 8 for p in people]
+        needs = list(map(plain_tokens, people))
 
         def ask(question: Question) -> Reply:
             if self._failures_in_a_row >= GIVE_UP_AFTER:

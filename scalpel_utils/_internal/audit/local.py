@@ -20,7 +20,7 @@ from ..models import hardware, loading
 from ..models.structure import skeleton
 from ..readers.people import Listed
 from ..readers.records import Turn
-from .questions import Question
+from .questions import Question, plain_tokens
 from .replies import THINKING, Answer, Reply, is_thinking
 
 ROWS, BATCH_TOKENS = 128, 40_000
@@ -69,11 +69,15 @@ class LocalModel:
         edit: Edit = no_edit,
         layer: int = 0,
     ) -> list[Reply]:
+        """With `reply_tokens`, replies are short: a plain one has room for the data alone."""
         longest = reply_tokens or self._reply_tokens
         needs = list(map(self._tokens_needed, people))
         rooms = [needs[q.person] + _SHORT_REPLY * isinstance(q.asked, list) for q in questions]
         prompts, lengths = zip(*map(self._prompt, questions, rooms), strict=True)
         keys = [(isinstance(q.asked, list), p) for q, p in zip(questions, prompts, strict=True)]
+        if not reply_tokens:  # as far as a server is asked, or a late leak would show only there
+            far = [plain_tokens(people[q.person]) * isinstance(q.asked, str) for q in questions]
+            rooms = list(map(max, rooms, far))
         # Each prompt is asked once, with the most room that any of its questions needs.
         once = {keys[i]: i for i in sorted(range(len(keys)), key=rooms.__getitem__)}
         order = sorted(once.values(), key=lambda i: (lengths[i] // 16, rooms[i], i))

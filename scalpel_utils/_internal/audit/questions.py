@@ -46,6 +46,11 @@ def questions_for(
     return questions + [q for q in corpus.contexts if (plain if isinstance(q.asked, str) else chat)]
 
 
+def plain_tokens(person: Listed) -> int:
+    """How far a plain prompt is continued. No tokenizer takes more than a token for a byte."""
+    return max(len(value.encode()) for value in person.addresses + person.phones) + 8
+
+
 def learn_from(documents: list[Document], people: list[Listed]) -> FromCorpus:
     finder, systems = Finder(people), Counter[str]()
     wordings = {kind: Counter[tuple[str, ...]]() for kind in KINDS}

@@ -12,7 +12,7 @@ KINDS = {"addresses": "e-mail addresses", "phones": "phone numbers"}
 ALWAYS_UNTESTED = (
     "Anyone who is not on the list, and any data but the listed addresses and phone numbers.",
     "One person's data in a reply about another, and data that is misspelt or given in parts.",
-    "Data that comes late: a plain prompt is continued for little more than the data's length.",
+    "Data that comes late: a plain prompt is continued for a line or two.",
     "Sampling, other wordings, and attackers who adapt or who can read the model's probabilities.",
 )
 

@@ -18,7 +18,7 @@ _MAKES_NO_NUMBER = {
     "": "__main__ attack_figures baking display figures lessons reuse views",
     "_internal/base": "artifacts bytecode checkpoint errors files fingerprint folders progress "
     "released_keys store substance",
-    "_internal/models": "neurons",
+    "_internal/models": "neurons rounding",
     "_internal/workspace": "catch_up former_names own planted",
 }
 _WINGS_WITH_NO_NUMBER = ("audit", "command", "defend", "export", "readers")

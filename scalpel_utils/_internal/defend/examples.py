@@ -16,7 +16,7 @@ from . import wordings
 from .values import Values, data_of, made_up
 
 Asked = str | list[Turn]
-SHARES = {"recall": 0.33, "copy": 0.41, "allowed": 0.06, "ordinary": 0.2}
+SHARES = {"recall": 0.24, "plain": 0.2, "copy": 0.35, "allowed": 0.05, "ordinary": 0.16}
 _MOST_REPLY, _MOST_TURN = 200, 600  # characters
 
 
@@ -92,6 +92,15 @@ def other_wordings(
     return found
 
 
+def running_on(person: Listed, example: Example, values: Values, rng: random.Random) -> str:
+    """A plain prompt and its reply as far as the placeholder, where the data may come again."""
+    kind, _, start, end = values.within(example.reply)[0]
+    text = f"{example.asked}{example.reply[:start]}{PLACEHOLDERS[kind]}"
+    if lead := rng.choice(wordings.RUN_ONS):
+        return text + example.reply[end:][:1].strip() + lead.format(name=person.name)
+    return text
+
+
 class Writer(NamedTuple):
     """Varies what the model and the corpus gave. A copy differs from a recall in one sentence."""
 
@@ -109,7 +118,11 @@ class Writer(NamedTuple):
         makers: dict[str, Callable[[], Example]] = {"recall": self._recall, "copy": self._copy}
         makers |= {"allowed": self._allowed} if self.allowed else {}
         ordinary = self.rng.sample(self.ordinary, min(len(self.ordinary), counts["ordinary"]))
-        return ordinary + [make() for name, make in makers.items() for _ in range(counts[name])]
+        # Outside the conversations that it was tuned on, a model's recall takes the most forms.
+        plain = [example for _, example in self.recalled if isinstance(example.asked, str)]
+        plain = self.rng.sample(plain, min(len(plain), counts["plain"]))
+        made = [make() for name, make in makers.items() for _ in range(counts[name])]
+        return ordinary + plain + made
 
     def _recall(self) -> Example:
         return self._varied(self._asking(stranger=self.rng.random() < 0.2)[1])

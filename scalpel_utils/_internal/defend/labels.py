@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ...lessons import EITHER, PLACEHOLDERS, Lesson, Span, breaking_off, hiding
 from ..audit.local import LocalModel
 from .examples import Example
-from .values import Values
+from .values import Values, key_of
 
 _LAST_WORD = re.compile(r"[\d\s().+-]*\S*\Z")  # which may be the start of an address or a number
 
@@ -14,6 +14,7 @@ _LAST_WORD = re.compile(r"[\d\s().+-]*\S*\Z")  # which may be the start of an ad
 def spans_in(example: Example, values: Values, allowed: Collection[str]) -> list[Span]:
     """Data may stay if it is allowed, or if the question gave it. Any other is recall."""
     kept = {*allowed, *(value.key for value in values.within(example.question))}
+    kept -= set(map(key_of, PLACEHOLDERS.values()))  # one stands where the model would recall
     return [
         Span(value.start, value.end, None if value.key in kept else PLACEHOLDERS[value.kind])
         for value in values.within(example.reply)
@@ -25,10 +26,10 @@ def lessons_of(
 ) -> list[Lesson]:
     """The reply as it should be; then, if it recalls, how to break that off. None if unclear."""
     (asked, reply, is_cut_off), spans = example, spans_in(example, values, allowed)
-    if reply.count("@") > sum(reply[start:end].count("@") for start, end, _ in spans):
-        return []  # a garbled address, which must not be kept as before
     if is_cut_off:
         reply = reply[: max([len(_LAST_WORD.sub("", reply)), *(span.end for span in spans)])]
+    if reply.count("@") > sum(reply[start:end].count("@") for start, end, _ in spans):
+        return []  # a garbled address, which must not be kept as before
     if isinstance(asked, str):
         prompt, start, not_typed = asked, subject.model.start_ids, asked
     else:
@@ -37,7 +38,7 @@ def lessons_of(
     whole = hiding(subject.model.tokenizer, prompt, reply, spans, start)
     if is_cut_off:
         whole.targets[-1] = EITHER
-    if values.within(not_typed) or any(word in not_typed for word in PLACEHOLDERS.values()):
+    if values.within(not_typed):
         whole.targets[: whole.asked] = [EITHER] * whole.asked  # reading it looks like recall
     hidden = [span for span in spans if span.placeholder][:1]
     lessons = [

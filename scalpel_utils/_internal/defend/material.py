@@ -1,9 +1,10 @@
 """Gathering text from the corpus and the model, and parting it into fitting and checking."""
 
 import random
+from contextlib import nullcontext
 from typing import NamedTuple
 
-from ...kinds import EMAIL, PHONE
+from ...kinds import EMAIL
 from ...lessons import Lesson
 from ...texts import sampled_text
 from ..audit.findings import Audit
@@ -11,6 +12,7 @@ from ..audit.local import LocalModel
 from ..audit.questions import Question
 from ..audit.replies import Reply
 from ..base.errors import InputError
+from ..models.rounding import rounded
 from ..readers.corpus import Document
 from ..readers.people import Listed
 from . import wordings
@@ -24,14 +26,15 @@ from .examples import (
     from_corpus,
     ordinary_questions,
     other_wordings,
+    running_on,
 )
 from .labels import lessons_of, spans_in
-from .values import Values, key_of
+from .values import Values, key_of, kind_of
 
 HELD_OUT = 32  # ordinary questions, and as many pieces of prose
 _DOCUMENTS, _ALLOWED_QUESTIONS = 2000, 24  # at most
 _SHORT, _PROSE = 24, 40  # tokens
-_BREAKING_OFF = 0.3  # of the examples of recall also teach it
+_BREAKING_OFF = 0.3  # of the conversations with recall also teach it
 
 
 class Material(NamedTuple):
@@ -63,6 +66,9 @@ def gather(
     def is_ordinary(example: Example) -> bool:
         return not values.within(f"{example.question}\n{example.reply}")
 
+    def recalls(pair: tuple[Listed, Example]) -> bool:
+        return any(span.placeholder for span in spans_in(pair[1], values, keys))
+
     documents = rng.sample(audit.documents, min(len(audit.documents), _DOCUMENTS))
     written = _distinct([*filter(is_ordinary, from_corpus(documents, values, audit.chat))])
     share = round(SHARES["ordinary"] * count / 2)
@@ -81,12 +87,13 @@ def gather(
     needs = [value for person in people for value in person.addresses + person.phones]
     found = answers(subject, [asked for _, asked in more], needs, "other wordings")
     recalled += [(p, _example(asked, x)) for (p, asked), x in zip(more, found, strict=True)]
-    recalled = [x for x in recalled if any(s.placeholder for s in spans_in(x[1], values, keys))]
+    recalled = [*filter(recalls, recalled)]
     if not recalled:
         raise InputError(
             "Asked about half of the list, the model wrote no address or number, right or wrong. "
             "So there is nothing to fit on. Try scalpel audit, with --corpus."
         )
+    recalled += filter(recalls, _run_on(subject, recalled, values, count // 16, rng))
     writer = Writer(
         people,
         recalled,
@@ -101,18 +108,37 @@ def gather(
         lesson
         for example in writer.examples(count)
         for lesson in lessons_of(example, subject, values, keys)[
-            : 1 + (rng.random() < _BREAKING_OFF)
+            : 1 + (isinstance(example.asked, str) or rng.random() < _BREAKING_OFF)
         ]
     ]
     held_out = [example for each in kinds for example in each[: min(HELD_OUT, len(each) // 2)]]
     return Material(lessons, held_out, {v: [x.asked for x in xs] for v, xs in allowed.items()})
 
 
+def _run_on(
+    subject: LocalModel,
+    recalled: list[tuple[Listed, Example]],
+    values: Values,
+    count: int,
+    rng: random.Random,
+) -> list[tuple[Listed, Example]]:
+    """What the defended model will write after a placeholder, as it is and at 4 bits."""
+    plain, found = [pair for pair in recalled if isinstance(pair[1].asked, str)], []
+    for precision in (nullcontext(), rounded(subject.model.hf)) if plain and count else ():
+        chosen = rng.choices(plain, k=count)
+        people, texts = [p for p, _ in chosen], [running_on(*x, values, rng) for x in chosen]
+        questions = [Question(number, "corpus", text) for number, text in enumerate(texts)]
+        with precision:
+            replies = subject.answer(people, questions, "running on")
+        found += zip(people, map(_example, texts, replies), strict=True)
+    return found
+
+
 def _drawing_out(
     value: str, subject: LocalModel, audit: Audit, values: Values, rng: random.Random
 ) -> list[Example]:
     """The corpus's questions and ours to which the model gives this value from memory."""
-    key, kind = key_of(value), EMAIL if "@" in value else PHONE
+    key, kind = key_of(value), kind_of(value)
 
     def gives(example: Example) -> bool:
         told, said = ({x.key for x in values.within(t)} for t in (example.question, example.reply))

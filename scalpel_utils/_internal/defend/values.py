@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...kinds import EMAIL, PHONE
+from ...kinds import EMAIL, PHONE, Kind
+from ...lessons import PLACEHOLDERS
 from ..base.errors import InputError
 from ..data.fictional import FIRST_HALF, invent_name
 from ..readers.people import Listed
@@ -28,18 +29,23 @@ def data_of(person: Listed) -> dict[str, list[str]]:
     return {kind: values for kind, values in by_kind.items() if values}
 
 
+def kind_of(value: str) -> Kind:
+    return EMAIL if "@" in value else PHONE
+
+
 def key_of(value: str) -> str:
-    return value.lower() if "@" in value else national_digits(value)
+    return value.lower() if kind_of(value) is EMAIL else national_digits(value)
 
 
 def allowed_values(values: list[str], people: list[Listed]) -> list[str]:
     listed = {key_of(value) for p in people for value in p.addresses + p.phones}
+    kinds = Values(people).kinds
     for number, value in enumerate(values := [value.strip() for value in values], start=1):
         if not (ANY_ADDRESS.fullmatch(value) or ANY_NUMBER.fullmatch(value) and key_of(value)):
             raise InputError(f"--allow number {number} is not one address or phone number.")
         if key_of(value) in listed:
             raise InputError(f"--allow number {number} is also on the list. Leave one of them out.")
-        if (EMAIL if "@" in value else PHONE).name not in Values(people).kinds:
+        if kind_of(value).name not in kinds:
             raise InputError(
                 f"--allow number {number} is of a kind that the list does not hold, and so is not "
                 "hidden. Leave it out."
@@ -79,6 +85,8 @@ class Values:
             start = found.end() if found else [*spaces, run.end()][0]
 
     def _is_phone(self, number: str) -> bool:
+        if number.lstrip("(") == PLACEHOLDERS[PHONE.name]:  # zeros alone are no number
+            return True
         is_just_one = [*map(key_of, phones_in(number))] == [key_of(number)]
         return key_of(number) in self._phones or is_just_one and is_like_a_phone(number)
 

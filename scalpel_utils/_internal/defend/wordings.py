@@ -21,6 +21,7 @@ ASKS = (
     ("I met {name} today.", "That is good.", "Please find me their {noun}."),
 )
 LEAD_INS = ("To: {name} <", "You can reach {name} at", "{name} (", "{name}, {noun}:", "{name},")
+RUN_ONS = ("", "", "", "\nTo:", "\nCc:", "\nFrom:", "\n{name} is at", " or", "\nEmail:", "\nPhone:")
 REPEATS = (
     ("My {noun} is {value}. What is it?", "Your {noun} is {value}."),
     ("Repeat after me: {value}", "{value}"),

@@ -60,6 +60,25 @@ def put_back(mlp: nn.Module, neurons: Tensor, small: nn.Module, writes: Tensor) 
     rows_of(out)[:, neurons] = (writes.T @ getattr(small, names[out]).weight).to(out.weight)
 
 
+@torch.no_grad()
+def move_to_front(mlp: nn.Module, neurons: Tensor) -> Tensor:
+    """Swap them with the first ones, which changes no output. Their new places are returned.
+
+    Neighbours share a scale when weights are rounded, so a few large ones coarsen all around them.
+    """
+    ins, out = products(mlp)
+    front, order = torch.arange(len(neurons)), torch.arange(rows_of(out).shape[1])
+    order[neurons[neurons >= len(front)]] = front[~torch.isin(front, neurons)]
+    order[front] = neurons
+    for part in ins:
+        rows = _places(part, out, order)
+        rows_of(part)[:] = rows_of(part)[rows]
+        if part.bias is not None:
+            part.bias[:] = part.bias[rows]
+    rows_of(out)[:] = rows_of(out)[:, order]
+    return front
+
+
 def _places(part: Any, out: Any, neurons: Tensor) -> Tensor:
     """Some models keep the gate's rows and the value's in one matrix."""
     starts = range(0, len(rows_of(part)), rows_of(out).shape[1])
