@@ -1,28 +1,95 @@
+import html
+import json
+import os
 import re
+import shutil
+import subprocess
 from urllib.parse import unquote
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 from conftest import ROOT
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from scalpel_utils._internal.command.cli import main
+from scalpel_utils._internal.command.pages import ALT_TEXT
 
 
-def test_the_published_site_is_whole_and_needs_no_network(tmp_path):
-    assert main(["site", "--out", str(tmp_path)]) == 0
-    pages = {path.name: path.read_text(encoding="utf-8") for path in tmp_path.iterdir()}
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    assert main(["site", "--out", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pages(site):
+    texts = {path.name: path.read_text(encoding="utf-8") for path in site.glob("*.html")}
+    return {name: BeautifulSoup(text, "html.parser") for name, text in texts.items()}
+
+
+def test_the_published_site_is_whole_and_needs_no_network(site, pages):
     for source in (ROOT / "results" / "demo" / "notebooks").glob("*.ipynb"):
         page, cells = pages[f"{source.stem}.html"], nbformat.read(source, 4).cells
         prose = "".join(cell.source for cell in cells if cell.cell_type == "markdown")
-        assert f'href="{source.stem}.html"' in pages["index.html"]
-        assert page.count('display="block"') == prose.count("$$") // 2
-        assert page.count("<img") == source.read_text(encoding="utf-8").count('"image/png"')
-        assert "SCALPEL_REPOSITORY" not in page, "a reader has nothing to install"
-        assert not re.search(r">\\[a-zA-Z]+</m", page), "LaTeX that was not understood"
-    for page in pages.values():
-        assert not re.search(r'<script|<link|src="(?!data:)', page)
-        assert set(map(unquote, re.findall(r'href="(?!https:)([^"]*)', page))) <= pages.keys()
+        assert pages["index.html"].find(href=f"{source.stem}.html")
+        assert len(page.select(".math.block")) == prose.count("$$") // 2
+        assert len(page("img")) == source.read_text(encoding="utf-8").count('"image/png"')
+        assert nbformat.read(site / page.find(download=True)["href"], 4).cells == cells
+        assert "SCALPEL_REPOSITORY" not in page.text, "a reader has nothing to install"
+        assert not re.search(r">\\[a-zA-Z]+</m", str(page)), "LaTeX that was not understood"
+    for name, page in pages.items():
+        assert not re.search(r'<script|<link|src="(?!data:)', str(page))
+        assert {image["alt"] for image in page("img")} <= {*ALT_TEXT.values()}
+        for link in page("a", href=re.compile("^(?!https:)")):
+            file, _, anchor = unquote(link["href"]).partition("#")
+            assert (site / (file or name)).is_file()
+            assert not anchor or len(pages[file or name](id=anchor)) == 1
+
+
+def test_it_opens_with_the_model_the_data_and_the_findings(pages):
+    opening = pages["index.html"].text.partition("The notebooks\n")[0]
+    assert "SmolLM2-135M, drilled on a few fictional people" in opening
+    assert pages["06_paper_results.html"].select_one("#findings ~ .output").text in opening
+
+
+def test_every_figure_has_its_alt_text():
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("notebooks/*.ipynb"))
+    assert set(re.findall(r'save_figure\(\\"(\w+)', sources)) == ALT_TEXT.keys()
+
+
+ON_A_PHONE = """onload = () => document.body.textContent = JSON.stringify(
+  [...document.querySelectorAll("iframe")].map(({contentDocument: page}) => {
+    const all = selector => [...page.querySelectorAll(selector)];
+    const box = element => element.getBoundingClientRect();
+    const widths = () => all("img").map(image => box(image).width);
+    const cut = all("math").filter(x => box(x).left < 0 || box(x).right > 390).length;
+    const small = widths(), code = all(".code pre").filter(x => x.checkVisibility()).length;
+    all("img, #no-code").forEach(element => element.click());
+    const codeLeft = all(".code pre").filter(x => x.checkVisibility()).length;
+    const width = page.documentElement.scrollWidth;
+    return {title: page.title, cut, small, large: widths(), code, codeLeft, width};
+  }))"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_at_390_pixels_no_equation_is_cut_off_and_figures_can_be_enlarged(pages, tmp_path):
+    frame = '<iframe width="390" height="800" srcdoc="{}"></iframe>'
+    frames = "".join(frame.format(html.escape(str(page))) for page in pages.values())
+    (harness := tmp_path / "phone.html").write_text(
+        f'<meta charset="utf-8"><script>{ON_A_PHONE}</script>{frames}', encoding="utf-8"
+    )
+    command = ["chromium", "--headless", "--disable-gpu", "--no-first-run", "--hide-scrollbars"]
+    command += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command += [f"--user-data-dir={tmp_path / 'user'}", "--dump-dom", harness.as_uri()]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
+    seen = json.loads(BeautifulSoup(done.stdout, "html.parser").body.text)
+    assert len(seen) == len(pages) and any(page["code"] for page in seen)
+    for page in seen:
+        assert (page["cut"], page["width"], page["codeLeft"]) == (0, 390, 0), page["title"]
+        assert max(page["small"]) <= 390 and min(page["large"]) > 500, page["title"]
 
 
 def test_printed_text_stays_text(tmp_path):
