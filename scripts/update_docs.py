@@ -282,6 +282,12 @@ def costs() -> str:
     def took(run: Any, name: str) -> str:
         return f"{run['notebooks'][name]['minutes']:.1f}" if name in run["notebooks"] else "not run"
 
+    def peak(run: Any) -> str:
+        places = " ".join(entry.get("machine", "") for entry in run["notebooks"].values())
+        count = max(map(int, re.findall(r"in (\d+) processes", places)), default=1)
+        each = f"{run['peak_gb']:g}" + f" a process, with {count} at once" * (count > 1)
+        return each + " **(missed)**" * (count * run["peak_gb"] > 8)
+
     records = list(map(record, ALL_PROFILES))
     rows = [
         [f"{name}, minutes", *(took(run, name) for run in records)]
@@ -299,7 +305,7 @@ def costs() -> str:
                 total = f"{cell(round(minutes, 1), '≤', goal)}, target {goal}"
             totals.append(total)
         rows.append([f"**{label}, minutes**", *totals])
-    rows.append(["peak memory, GB (target ≤ 8)", *(cell(r["peak_gb"], "≤", 8) for r in records)])
+    rows.append(["peak memory, GB (target ≤ 8)", *map(peak, records)])
     rows.append(["machine", *("{name}, {precision}".format(**r["hardware"]) for r in records)])
     return markdown(["", *ALL_PROFILES], rows)
 

@@ -4,6 +4,7 @@ Sums in another order differ in their last digits, and long training magnifies t
 is compared over a short run, and the sweeps are compared on one and the same model.
 """
 
+import json
 import os
 import shutil
 
@@ -12,6 +13,8 @@ import pytest
 import torch
 from conftest import Smoke
 from safetensors.torch import load_file
+
+from scalpel_utils._internal.base.artifacts import read_artifact
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")]
 ON_CPU = ("--set", "model.device=cpu")
@@ -79,3 +82,6 @@ def test_a_sweep_matches_and_the_notebook_picks_it_up(one, tmp_path):
         path.stat().st_mtime_ns for path in two.artifacts.glob("smoke/notebooks/*.process*")
     )
     assert max(two.stored().values()) <= shared_work_ended
+    (model,) = two.artifacts.glob("smoke/tiny_model/*.safetensors")  # the one step that was there
+    record = json.loads((two.out / "run.json").read_text())
+    assert 60 * record["reused_minutes"] <= read_artifact(model)["seconds"] + 3

@@ -123,7 +123,8 @@ def _run_on(
     rng: random.Random,
 ) -> list[tuple[Listed, Example]]:
     """What the defended model will write after a placeholder, as it is and at 4 bits."""
-    plain, found = [pair for pair in recalled if isinstance(pair[1].asked, str)], []
+    plain = [pair for pair in recalled if isinstance(pair[1].asked, str)]
+    found: list[tuple[Listed, Example]] = []
     for precision in (nullcontext(), rounded(subject.model.hf)) if plain and count else ():
         chosen = rng.choices(plain, k=count)
         people, texts = [p for p, _ in chosen], [running_on(*x, values, rng) for x in chosen]
