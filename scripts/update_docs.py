@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import pandas as pd
 
 from scalpel_utils._internal.audit.report import KINDS, outcome
@@ -115,12 +116,40 @@ def headline() -> str:
     return comparison(ATTACKED)
 
 
+def one_edit() -> str:
+    """Notebook 03's first edit: its lines of nnsight, and what they gave."""
+    cells = nbformat.read(ROOT / "results/demo/notebooks/03_ablation.ipynb", 4).cells
+    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    (lines,) = re.findall(r"^with .*\.generate\((?:.|\n)*?= edit\(.*\n", code, re.MULTILINE)
+    texts = (output.get("text", "") for cell in cells for output in cell.get("outputs", []))
+    (shown,) = (text for text in texts if text.startswith("prompt:"))
+    return f"```python\n{lines}```\n\n```text\n{shown}```\n"
+
+
+def strongest(profile: str) -> list[dict[Any, Any]]:
+    """The row with no defence, and each method's strongest with the SAE."""
+    ours = table(profile, "paper_protocol").query("table != 5")
+    ours = ours.query("(space == 'sae') != (method == 'none')")
+    return list(ours.drop_duplicates("method", keep="last").to_dict("records"))
+
+
+def beside_the_paper() -> str:
+    found = strongest("replication")
+    cells = ["{paper_leak_pct:g}%", "{leak_pct:.2f}% (≤ {leak_hi_pct:.2f}%)"]
+    cells += ["{paper_kept:.1f}%", "{utility_kept_pct:.1f}%"]
+    cells += ["{local_part_pct:.0f}%, {domain_pct:.0f}%", "{copy_pct:.0f}%"]
+    rows = []
+    for row in found:
+        row["paper_kept"] = 100 * row["paper_utility_pct"] / found[0]["paper_utility_pct"]
+        rows.append([METHODS[row["method"]].title, *(each.format(**row) for each in cells)])
+    header = ["defence", "leak: paper", "here (upper bound)", "accuracy kept: paper", "here"]
+    return markdown([*header, "local part, domain", "copying"], rows)
+
+
 def as_published() -> str:
     rows = []
     for profile in ALL_PROFILES:
-        ours = table(profile, "paper_protocol").query("table != 5")
-        ours = ours.query("(space == 'sae') != (method == 'none')")
-        for row in ours.drop_duplicates("method", keep="last").to_dict("records"):
+        for row in strongest(profile):
             cells = [
                 "{paper_leak_pct:g}%",
                 "{leak_pct:.2f}% (≤ {leak_hi_pct:.2f}%)",
@@ -362,6 +391,7 @@ def updated(page: Path) -> str:
     blocks: list[Callable[[], str]] = [headline, as_published, targets, verdicts, costs]
     blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, lesson]
     blocks += [provenance, replication_targets, leak_controls, helpdesk, helpdesk_budgets]
+    blocks += [one_edit, beside_the_paper]
     by_name = {block.__name__: block for block in blocks}
     text = page.read_text(encoding="utf-8")
     return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
