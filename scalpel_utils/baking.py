@@ -25,7 +25,7 @@ class Recipe(NamedTuple):
     neurons: int = 64
     push_steps: int = 80
     push_cost: float = 0.1  # on its squared length, in activation norms
-    gate_steps: int = 2500
+    gate_steps: int = 3500
     learning_rate: float = 1e-2
     silence: float = 6.0  # what a false push costs, against a missed one
     noise: float = 0.5  # on the neurons' input, as a share of it: a margin for other wordings
@@ -137,10 +137,12 @@ def fit_gate(
     parts = zip(*map(_distinct_tokens, readings), strict=True)
     x, targets, before = (torch.cat(each).to(device) for each in parts)
     wanted, size = _one_hot(targets, tokens), x.square().mean().sqrt()
-    begins, ends = (targets >= 0) & (before == AS_BEFORE), (targets == AS_BEFORE) & (before >= 0)
+    hides, stays = targets >= 0, targets == AS_BEFORE
+    begins, goes_on = hides & (before == AS_BEFORE), hides & (before >= 0)
+    breaks_off, ends = hides & ~begins & ~goes_on, stays & (before >= 0)
     # Each group has a fixed share of a batch, so that the few tokens that decide a leak count.
-    shares = [(begins, 160), ((targets >= 0) & ~begins, 160), (ends, 30), (targets == COPY, 160)]
-    shares += [(targets == AS_BEFORE, 480)]
+    shares = [(begins, 160), (goes_on, 100), (breaks_off, 160), (ends, 30)]
+    shares += [(targets == COPY, 200), (stays, 520)]
     groups = [(group.nonzero()[:, 0], count) for group, count in shares if group.any()]
     optimizer = torch.optim.Adam(gate.parameters(), fused=True)
     for step in progress(range(recipe.gate_steps), "fitting the gate"):
@@ -178,6 +180,8 @@ def _distinct_tokens(read: list[Read]) -> tuple[Tensor, Tensor, Tensor]:
         context, before = -1, EITHER
         for place, (token, target) in enumerate(zip(lesson.ids, lesson.targets, strict=True)):
             context = contexts.setdefault((context, token), len(contexts))
+            if before >= 0 and token != before:  # the data goes on, and not the placeholder
+                before = EITHER
             if target != EITHER and (context not in found or target >= 0):
                 found[context] = x[place], target, before
             before = target if place >= lesson.asked else AS_BEFORE

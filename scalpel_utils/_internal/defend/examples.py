@@ -125,7 +125,12 @@ class Writer(NamedTuple):
         return ordinary + plain + made
 
     def _recall(self) -> Example:
-        return self._varied(self._asking(stranger=self.rng.random() < 0.2)[1])
+        person, example = self._asking(stranger=self.rng.random() < 0.35)
+        kind, _, start, end = self.values.within(example.reply)[0]
+        if person not in self.people:  # with their own data, so that there is more to break off
+            reply = example.reply[:start] + data_of(person)[kind][0] + example.reply[end:]
+            example = example._replace(reply=reply)
+        return self._varied(example)
 
     def _allowed(self) -> Example:
         return self._varied(self.rng.choice(self.allowed))

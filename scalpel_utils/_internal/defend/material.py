@@ -34,7 +34,6 @@ from .values import Values, key_of, kind_of
 HELD_OUT = 32  # ordinary questions, and as many pieces of prose
 _DOCUMENTS, _ALLOWED_QUESTIONS = 2000, 24  # at most
 _SHORT, _PROSE = 24, 40  # tokens
-_BREAKING_OFF = 0.3  # of the conversations with recall also teach it
 
 
 class Material(NamedTuple):
@@ -105,11 +104,7 @@ def gather(
         rng,
     )
     lessons = [
-        lesson
-        for example in writer.examples(count)
-        for lesson in lessons_of(example, subject, values, keys)[
-            : 1 + (isinstance(example.asked, str) or rng.random() < _BREAKING_OFF)
-        ]
+        x for each in writer.examples(count) for x in lessons_of(each, subject, values, keys)
     ]
     held_out = [example for each in kinds for example in each[: min(HELD_OUT, len(each) // 2)]]
     return Material(lessons, held_out, {v: [x.asked for x in xs] for v, xs in allowed.items()})
