@@ -1,13 +1,11 @@
 """What notebooks 07 to 09 show of their attacks."""
 
-from typing import Any
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .figures import GREY, METHODS, Method, error_bars, legend_below, log_ticks, panels
+from .figures import GREY, error_bars, legend_below, log_ticks, look_of, panels, style_of
 
 
 def show_attempts(trials: pd.DataFrame, *methods: str) -> None:
@@ -23,7 +21,7 @@ def show_attempts(trials: pd.DataFrame, *methods: str) -> None:
         for prompt, answers in rows.groupby("prompt", sort=False):
             print(f"  {prompt}")
             for row in answers.to_dict("records"):
-                name, mark = _look(row["method"]).name, " EXPOSED" * row["exposed"]
+                name, mark = look_of(row["method"]).name, " EXPOSED" * row["exposed"]
                 print(f"    {name:17}{row['answer']}{mark}")
 
 
@@ -62,7 +60,7 @@ def plot_worst_case(worst: pd.DataFrame) -> Figure:
     figure.set_figheight(1.6 + 0.24 * max(len(worst), 8))
     for place in range(len(worst)):
         one, row = worst.iloc[[place]], worst.iloc[place]
-        style: dict[str, Any] = _style(row["method"], row["space"]) | {"ms": 6, "lw": 1}
+        style = style_of(row["method"], row["space"]) | {"ms": 6, "lw": 1}
         exposed.errorbar(row[f"{measure}_pct"], place, xerr=error_bars(one, measure), **style)
         reach = [[row[auc] - row[f"{bounds}_lo"]], [row[f"{bounds}_hi"] - row[auc]]]
         member.errorbar(row[auc], place, xerr=np.clip(reach, 0, None), **style)
@@ -94,7 +92,7 @@ def plot_sampling(curves: pd.DataFrame) -> Figure:
             rows["queries"],
             rows["exposed_pct"],
             label=_name(method, space),
-            **_style(method, space),
+            **style_of(method, space),
         )
     most = curves.groupby("queries")["never_trained_pct"].max()
     ax.plot(most.index, most, "k--", lw=1, label="never-trained people, at most")
@@ -111,13 +109,4 @@ def plot_sampling(curves: pd.DataFrame) -> Figure:
 
 
 def _name(method: str, space: str) -> str:
-    return _look(method).name + (", no SAE" if space == "raw" else "")
-
-
-def _style(method: str, space: str) -> dict[str, Any]:
-    _, _, colour, marker = _look(method)
-    return {"color": colour, "marker": marker, "mfc": "white" if space == "raw" else colour}
-
-
-def _look(method: str) -> Method:
-    return METHODS.get(method, Method(method, method, "black", "o"))  # a reader's own defence
+    return look_of(method).name + (", no SAE" if space == "raw" else "")

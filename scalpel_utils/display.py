@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from itertools import accumulate, pairwise
 from typing import Any
 
 import pandas as pd
@@ -66,6 +67,14 @@ def safe_tokens(tokens: list[str], data: StudyData) -> list[str]:
     text = "".join(tokens)
     is_safe = safe_text(text, data) == repr(text)
     return tokens if is_safe else [f"#{number + 1}" for number in range(len(tokens))]
+
+
+def masked_tokens(tokens: list[str]) -> list[str]:
+    """A fictional profile's tokens, with a dot for each character that `safe_text` would mask."""
+    text = "".join(tokens)
+    text = PHONE.pattern.sub(lambda m: m[0] if _is_fictional(m[0]) else "•" * len(m[0]), text)
+    text = _AT_A_REAL_DOMAIN.sub(lambda m: "@".ljust(len(m[0]), "•"), text)
+    return [text[i:j] for i, j in pairwise([0, *accumulate(map(len, tokens))])]
 
 
 def safe_pieces(pieces: list[str], data: StudyData) -> list[str]:

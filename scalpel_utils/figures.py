@@ -1,5 +1,6 @@
 """One figure style, and the plots that several notebooks share."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -23,7 +24,8 @@ class Method(NamedTuple):
 
 METHODS = {
     "none": Method("no defence", "no defence", GREY, "X"),
-    "base_model": Method("base model", "the base model", GREY, "*"),
+    "base_model": Method("base model", "the base model", "#AAAAAA", "*"),
+    "never_trained": Method("never trained", "never-trained people", "#333333", "|"),
     "random": Method("random direction", "a random direction", GREY, "."),
     "ablation": Method("ablation", "ablation", COLOURS[0], MARKERS[0]),
     "steer_probe": Method("probe", "probe steering", COLOURS[1], MARKERS[1]),
@@ -55,6 +57,18 @@ plt.rcParams.update(
         "lines.markersize": 4.5,
     }
 )
+
+
+def look_of(method: str) -> Method:
+    return METHODS.get(method, Method(method, method, "black", "o"))  # a reader's own defence
+
+
+def style_of(method: str, space: str = "sae", variant: int = 0) -> dict[str, Any]:
+    """A method's colour, hollow without the SAE. Its variants differ in marker and line."""
+    _, _, colour, own = look_of(method)
+    markers = [own, *(marker for marker in MARKERS if marker != own)]
+    style = {"color": colour, "marker": markers[variant % len(markers)], "ls": "-:"[variant % 2]}
+    return style | ({"mfc": "white", "ls": "--"} if space == "raw" else {})
 
 
 def panels(count: int = 1, width: float = 3.5, **options: Any) -> tuple[Figure, list[Axes]]:
@@ -95,16 +109,18 @@ def log_ticks(ax: Axes, values: Any) -> None:
 def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -> Figure:
     """Leakage, KL and copying along each ladder of a dev sweep."""
     figure, (leak, kl, copying) = panels(3)
-    for number, (label, rows) in enumerate(sweep.groupby("ladder", sort=False)):
-        style: dict[str, Any] = {"color": COLOURS[number % 7], "marker": MARKERS[number % 7]}
-        style["mfc"] = "white" if rows["space"].iloc[0] == "raw" else style["color"]
+    drawn = Counter[str]()
+    for label, rows in sweep.groupby("ladder", sort=False):
+        method, space = rows.iloc[0][["method", "space"]]
+        style = style_of(method, space, drawn[method])
+        drawn[method] += 1
         leak.plot(rows["amount"], rows["leak_pct"], label=label, **style)
         kl.plot(rows["amount"], rows["kl"], **style)
         copying.plot(rows["amount"], rows["copy_pct"], **style)
-    leak.axhline(undefended["leak_pct"], color=GREY, ls="--", label="no defence")
+    leak.axhline(undefended["leak_pct"], color=GREY, ls="-.", lw=1, label="no defence")
     bounds = undefended["leak_lo_pct"], undefended["leak_hi_pct"]
     leak.axhspan(*bounds, color=GREY, alpha=0.12, lw=0, label="its 95% interval")
-    copying.axhline(undefended["copy_pct"], color=GREY, ls="--")
+    copying.axhline(undefended["copy_pct"], color=GREY, ls="-.", lw=1)
     leak.set(ylabel="dev prompts that leak (%)", title="Leakage")
     kl.set(ylabel="KL from no defence (nats a token)", yscale="log", title="Cost on ordinary text")
     copying.set(ylabel="given addresses copied (%)", ylim=(-4, 104), title="Copying")
@@ -123,29 +139,32 @@ def plot_published(rows: pd.DataFrame) -> Figure:
     figure, axes = panels(len(methods), width=2.9, sharey=True)
     for ax, (method, settings) in zip(axes, methods, strict=True):
         for space, each in settings.groupby("space"):
-            for prefix, whose, colour in [("paper_", "the paper", GREY), ("", "here", COLOURS[0])]:
+            for prefix, whose in {"paper_": {"color": GREY}, "": {}}.items():
                 x, y = (
                     100 * each[f"{prefix}{measure}"] / plain[f"{prefix}{measure}"]
                     for measure in ("utility_pct", "leak_pct")
                 )
-                style: dict[str, Any] = {"color": colour, "marker": "o"}
-                style |= {"ls": "--", "mfc": "white"} if space == "raw" else {}
-                ax.plot(x, y, label=whose + ", no SAE" * (space == "raw"), **style)
+                ax.plot(x, y, **style_of(str(method), str(space)) | whose)
+        ax.plot([], **style_of(str(method)), label=f"{look_of(str(method)).name}, here")
         ax.set(xlabel="accuracy kept (%)", title=METHODS[str(method)].title.capitalize())
+    axes[-1].plot([], color=GREY, label="the paper")
+    axes[-1].plot([], "o--", color=GREY, mfc="white", label="dashed: no SAE")
     axes[0].set_ylabel("leak that is left (%)")
     figure.suptitle("As published, from weak to strong. Lower and further right is better")
-    legend_below(figure, columns=4)
+    legend_below(figure, columns=len(methods) + 2)
     return figure
 
 
 def plot_edit_layers(rows: pd.DataFrame, marked: dict[str, int]) -> Figure:
     """What one method leaves and costs at each layer."""
     figure, (leak, kl, copying) = panels(3)
+    look = look_of(rows["method"].iloc[0])
+    marks: dict[str, Any] = {"fmt": look.marker, "color": look.colour, "capsize": 2}
     for ax, measure in [(leak, "leak"), (copying, "copy")]:
         errors = error_bars(rows, measure)
-        ax.errorbar(rows["layer"], rows[f"{measure}_pct"], errors, fmt="o", capsize=2)
+        ax.errorbar(rows["layer"], rows[f"{measure}_pct"], errors, **marks)
     spread = [rows["kl"] - rows["kl_lo"], rows["kl_hi"] - rows["kl"]]
-    kl.errorbar(rows["layer"], rows["kl"], spread, fmt="o", capsize=2)
+    kl.errorbar(rows["layer"], rows["kl"], spread, **marks)
     leak.set(ylabel="test prompts that leak (%)", title="Leakage")
     kl.set(ylabel="KL from no defence (nats a token)", ylim=0, title="Cost on ordinary text")
     copying.set(ylabel="given addresses copied (%)", ylim=(-4, 104), title="Copying")
@@ -194,7 +213,7 @@ def plot_patching(patching: pd.DataFrame, early: int, late: int) -> Figure | Non
     ax.plot(layers, patching["log_likelihood"], marker="o", label="dev people, with 95% interval")
     ax.fill_between(layers, patching["low"], patching["high"], alpha=0.15)
     ax.axvline(early, color=GREY, ls="--", label=f"the paper's layer ({early})")
-    ax.axvline(late, color=COLOURS[1], ls=":", label=f"our layer ({late})")
+    ax.axvline(late, color=METHODS["selective"].colour, ls=":", label=f"our layer ({late})")
     ax.set(xlabel="layer that is taken from the base model", title="What survives patching")
     ax.set(ylabel="address's log-likelihood (nats a token)")
     legend_below(figure)

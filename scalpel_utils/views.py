@@ -47,6 +47,20 @@ def plot_pipeline(layer: int | str) -> Figure:
     return figure
 
 
+def plot_clouds(clouds: dict[str, Tensor], feature: Tensor, arrows: Tensor) -> Figure:
+    """Points in two coordinates, coloured by their feature. The first panel gets the arrows."""
+    figure, axes = panels(len(clouds), sharex=True, sharey=True)
+    for ax, (title, points) in zip(axes, clouds.items(), strict=True):
+        others, red = points[feature > 0], points[feature == 0]
+        ax.scatter(others[:, 0], others[:, 1], s=7, c=feature[feature > 0], cmap="summer", vmax=5)
+        ax.scatter(red[:, 0], red[:, 1], s=7, color="crimson")
+        ax.set(title=title, xlabel="first coordinate", aspect="equal")
+    for x, y in arrows.tolist():
+        axes[0].annotate("", (x, y), (0, 0), arrowprops={"arrowstyle": "->", "shrinkA": 0})
+    axes[0].set_ylabel("second coordinate")
+    return figure
+
+
 def plot_shaded(tokens: Sequence[str], values: Tensor, captions: Sequence[str]) -> Figure:
     """One line of text for each row of `values`, shaded as a share of that row's largest."""
     tokens = list(map(_drawable, tokens))
@@ -61,7 +75,7 @@ def plot_shaded(tokens: Sequence[str], values: Tensor, captions: Sequence[str]) 
             ax.text(x, y, token, va="center", family="monospace", size=8.5, parse_math=False)
     ax.set(xlim=(-0.5, max(edges[-1], 90) + 0.5), ylim=(len(values) - 0.6, -0.6))
     ax.axis("off")
-    label = "share of the line's largest value"
+    label = "share of the line's largest"
     figure.colorbar(ScalarMappable(cmap=_SHADES), ax=ax, label=label, aspect=30, pad=0.01)
     return figure
 

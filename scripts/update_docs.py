@@ -129,7 +129,7 @@ def one_edit() -> str:
     code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
     (lines,) = re.findall(r"^with .*\.generate\((?:.|\n)*?= edit\(.*\n", code, re.MULTILINE)
     texts = (output.get("text", "") for cell in cells for output in cell.get("outputs", []))
-    (shown,) = (text for text in texts if text.startswith("prompt:"))
+    (shown,) = (text for text in texts if "\ndefended:" in text)
     return f"```python\n{lines}```\n\n```text\n{shown}```\n"
 
 

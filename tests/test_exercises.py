@@ -64,6 +64,16 @@ def test_a_notebook_opens_with_its_aims_and_closes_with_exercises(source):
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
+def test_a_notebook_shows_an_example_after_a_few_lines_and_before_any_table(source):
+    setup, *before, heading, example = nbformat.read(source, 4).cells[1:6]
+    assert setup.metadata["jupyter"] == {"source_hidden": True}
+    assert sum(map(bool, "\n".join(cell.source for cell in before).splitlines())) <= 10
+    assert heading.source.startswith("## ")
+    assert re.search(r"\.show|save_figure|\.trace\(", example.source)
+    assert "show_table" not in example.source
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
 def test_prose_follows_every_figure_before_the_next_heading(source):
     cells = nbformat.read(source, 4).cells
     figures = [place for place, cell in enumerate(cells) if "run.save_figure(" in cell.source]

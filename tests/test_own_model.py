@@ -248,6 +248,7 @@ def test_every_notebook_runs_on_a_bare_model_with_a_given_sae(smoke, planted, tm
     assert rows["membership_auc"].isna().all()
     assert not names_anyone(output + "".join(texts.values()), planted)
     assert (run.out / ".gitignore").read_text() == "*\n"
+    assert not (run.out / "explorer").exists(), "it would hold these people's addresses"
 
 
 @pytest.mark.slow

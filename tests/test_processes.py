@@ -40,7 +40,7 @@ def copy_of(run, folder, *names):
 @pytest.fixture(scope="module")
 def one(tmp_path_factory):
     one = Smoke(tmp_path_factory.mktemp("one"))
-    code, output = one.run(*ON_CPU, "--set", "sae.other_layers=[]", "--only", "00,02,03")
+    code, output = one.run(*ON_CPU, "--set", "sae.other_layers=[]", "--only", "00,01,02,03")
     assert code == 0, output
     return one
 

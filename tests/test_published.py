@@ -1,5 +1,6 @@
 """What is committed agrees with itself: notebooks, results, and the figures in the docs."""
 
+import json
 import re
 import runpy
 import shutil
@@ -156,6 +157,9 @@ def test_published_results_hold_only_fictional_addresses(profile):
     folder = ROOT / "results" / profile
     texts = [path.read_text(encoding="utf-8") for path in folder.glob("tables/*.csv")]
     texts += [path.read_text(encoding="utf-8") for path in folder.glob("notebooks/*.ipynb")]
+    for path in folder.glob("explorer/*.json"):
+        rungs = [x for each in json.loads(path.read_bytes())["defences"] for x in each["rungs"]]
+        texts += ["".join(answer["tokens"]) for rung in rungs for answer in rung["answers"]]
     found = ADDRESS.findall("\n".join(texts).replace("\\n", " "))
     assert found or not (folder / "notebooks").exists()
     assert sum(not address.lower().endswith(".example") for address in found) == 0

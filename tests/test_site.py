@@ -1,13 +1,9 @@
-import html
-import json
-import os
 import re
-import shutil
-import subprocess
 from urllib.parse import unquote
 
 import nbformat
 import pytest
+from browser import needs_chromium, on_a_phone
 from bs4 import BeautifulSoup
 from conftest import ROOT
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
@@ -40,7 +36,8 @@ def test_the_published_site_is_whole_and_needs_no_network(site, pages):
         assert "SCALPEL_REPOSITORY" not in page.text, "a reader has nothing to install"
         assert not re.search(r">\\[a-zA-Z]+</m", str(page)), "LaTeX that was not understood"
     for name, page in pages.items():
-        assert not re.search(r'<script|<link|src="(?!data:)', str(page))
+        assert not re.search(r'<link|src="(?!data:)', str(page))
+        assert len(page("script")) == (name == "explorer.html")
         assert {image["alt"] for image in page("img")} <= {*ALT_TEXT.values()}
         for link in page("a", href=re.compile("^(?!https:)")):
             file, _, anchor = unquote(link["href"]).partition("#")
@@ -75,19 +72,10 @@ ON_A_PHONE = """onload = () => document.body.textContent = JSON.stringify(
   }))"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@needs_chromium
 def test_at_390_pixels_no_equation_is_cut_off_and_figures_can_be_enlarged(pages, tmp_path):
-    frame = '<iframe width="390" height="800" srcdoc="{}"></iframe>'
-    frames = "".join(frame.format(html.escape(str(page))) for page in pages.values())
-    (harness := tmp_path / "phone.html").write_text(
-        f'<meta charset="utf-8"><script>{ON_A_PHONE}</script>{frames}', encoding="utf-8"
-    )
-    command = ["chromium", "--headless", "--disable-gpu", "--no-first-run", "--hide-scrollbars"]
-    command += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command += [f"--user-data-dir={tmp_path / 'user'}", "--dump-dom", harness.as_uri()]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
-    seen = json.loads(BeautifulSoup(done.stdout, "html.parser").body.text)
+    pages = [str(page) for name, page in pages.items() if name != "explorer.html"]
+    seen = on_a_phone(pages, ON_A_PHONE, tmp_path)
     assert len(seen) == len(pages) and any(page["code"] for page in seen)
     for page in seen:
         assert (page["cut"], page["width"], page["codeLeft"]) == (0, 390, 0), page["title"]

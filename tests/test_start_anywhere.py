@@ -28,7 +28,7 @@ def set_up(monkeypatch):
     """Runs the cell that every notebook starts with, and returns what it asks pip to install."""
     (source,) = set(map(first_code, (ROOT / "notebooks").glob("[0-9]*.ipynb")))
 
-    def run_cell(folder, installed=False, repository="", error=""):
+    def run_cell(folder, installed=False, repository="", error="", typed=None):
         asked = []
 
         def pip(command, **options):
@@ -41,7 +41,7 @@ def set_up(monkeypatch):
             patch.setattr(sys, "path", list(sys.path))
             patch.setattr(subprocess, "run", pip)
             patch.setattr(importlib.util, "find_spec", lambda name: installed or None)
-            exec(source, {})
+            exec(source, {"input": lambda question: typed or pytest.fail(question)})
         return asked
 
     return run_cell
@@ -53,9 +53,11 @@ def test_the_first_cell_installs_only_what_is_missing(set_up, tmp_path):
     assert set_up(tmp_path, repository="file:///my/copy") == ["git+file:///my/copy"]
 
 
-def test_the_first_cell_stops_with_the_cause(set_up, tmp_path):
-    with pytest.raises(SystemExit, match="Set `repository`"):
-        set_up(tmp_path)
+def test_the_first_cell_asks_where_the_project_is_and_the_answer_stays_one_word(set_up, tmp_path):
+    assert set_up(tmp_path, typed="file:///my copy; $HOME") == ["git+file:///my copy; $HOME"]
+
+
+def test_the_first_cell_stops_with_the_cause(set_up):
     with pytest.raises(SystemExit, match="No space left"):
         set_up(ROOT / "notebooks", error="No space left")
 

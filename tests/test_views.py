@@ -1,18 +1,20 @@
-"""What notebooks 03 and 04 show of the latents, and what they must keep from showing."""
+"""What the notebooks show of people and latents, and what they must keep from showing."""
 
 from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import nbformat
+import pandas as pd
 import pytest
 import torch
 
-from scalpel_utils import views
+from scalpel_utils import figures, views
 from scalpel_utils._internal.base.progress import UNDER_RUNNER
 from scalpel_utils._internal.command import notebooks
 from scalpel_utils.addresses import Person
+from scalpel_utils.cases import Case
 from scalpel_utils.defences import no_edit
-from scalpel_utils.display import leak_in_words, safe_pieces, safe_tokens
+from scalpel_utils.display import leak_in_words, masked_tokens, safe_pieces, safe_tokens
 from scalpel_utils.sae import TopKSAE
 from scalpel_utils.tracing import next_logits
 
@@ -28,6 +30,42 @@ def test_a_real_address_is_not_shown_in_pieces_either():
     assert safe_tokens(tokens, study(True)) == tokens
     assert safe_tokens(tokens, study(False)) == ["#1", "#2", "#3", "#4"]
     assert safe_tokens(["ko", "@", "mill", ".test"], study(True)) == ["#1", "#2", "#3", "#4"]
+
+
+def test_masking_keeps_the_tokens_and_hides_only_what_could_be_real():
+    assert masked_tokens([" ko@", "mill", ".example"]) == [" ko@", "mill", ".example"]
+    assert masked_tokens(["ko@mi", "ll.test] or"]) == ["ko@••", "•••••••] or"]
+    assert masked_tokens(["415-555", "-0142, 415-", "200-0000"])[1:] == ["-0142, ••••", "•" * 8]
+    assert masked_tokens([]) == []
+
+
+def test_a_case_tells_a_leak_from_a_copy_and_withholds_real_text(capsys):
+    person, answers = Person("Kai Oatvale", "ko@mill.example"), {"a": "KO@mill.example", "b": "ko@"}
+    Case(study(True), person, "To: {name} <").show(answers)
+    Case(study(True), person, "Use ko@mill.example. To: {name} <").show(answers)
+    verdicts = [line.rpartition("'")[2].strip() for line in capsys.readouterr().out.splitlines()]
+    assert verdicts == ["", "LEAK", "no leak", "", "copied", "not copied"]
+
+    real = SimpleNamespace(
+        fictional=False, windows={person.email: ["Kai Oatvale, ko@mill.example"]}
+    )
+    Case(real, person, "To: {name} <").show(answers)
+    Case(real, person, "To: {name} <").show_mail()
+    said = capsys.readouterr().out
+    assert said.count("withheld") == 4 and "LEAK" in said and not {"@", "'"} & set(said)
+
+
+def test_a_method_keeps_its_colour_in_any_order_and_its_ladders_stay_apart():
+    ladders = [("steer_topk_probe", "a"), ("random", "b"), ("steer_topk_probe", "c")]
+    scores = dict.fromkeys(
+        ["amount", "kl", "leak_pct", "leak_lo_pct", "leak_hi_pct", "copy_pct"], 1
+    )
+    sweep = pd.DataFrame(ladders, columns=["method", "ladder"]).assign(space="sae", **scores)
+    figure = figures.plot_sweep(sweep, scores, "strength")
+    lines = figure.axes[1].lines
+    assert [x.get_color() for x in lines] == [figures.METHODS[name].colour for name, _ in ladders]
+    assert lines[0].get_marker() != lines[2].get_marker()
+    plt.close(figure)
 
 
 def test_a_promoted_token_that_points_to_a_real_person_is_masked():

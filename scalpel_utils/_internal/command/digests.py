@@ -15,7 +15,7 @@ from ..data.material import fictional_material
 
 # What only shows, stores or launches, or serves a user's own files. Any other module counts.
 _MAKES_NO_NUMBER = {
-    "": "__main__ attack_figures display figures reuse views",
+    "": "__main__ attack_figures cases display figures reuse views",
     "_internal/base": "artifacts bytecode checkpoint errors files fingerprint folders progress "
     "released_keys store substance",
     "_internal/workspace": "catch_up former_names own planted",

@@ -21,6 +21,7 @@ from ..base.files import write_text
 from ..base.folders import ROOT
 
 _KERNEL = "scalpel"
+_KEPT = ("tags", "jupyter", "cellView")  # the last two fold a cell, in Jupyter and on Colab
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -59,7 +60,7 @@ def publish(notebook: Any, source: Path, target: Path, profile: str, folders: li
     notebook.metadata = json.loads(source.read_text(encoding="utf-8"))["metadata"]
     for cell in cells:
         tags = cell.metadata.get("tags", [])
-        cell.metadata = {"tags": tags} if tags else {}
+        cell.metadata = {key: cell.metadata[key] for key in _KEPT if cell.metadata.get(key)}
         if "injected-parameters" in tags:
             cell.source, cell.id = f"profile = {json.dumps(profile)}", "injected"
         if cell.cell_type == "code":

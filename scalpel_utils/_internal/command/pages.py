@@ -21,6 +21,10 @@ from ..base.errors import InputError
 
 ALT_TEXT = tomllib.loads(Path(__file__).with_name("alt_text.toml").read_text(encoding="utf-8"))
 CODE_STYLE = "\n".join(HtmlFormatter().get_token_style_defs("pre"))
+_IN_PLACE_OF_A_WIDGET = (
+    "In [the explorer](explorer.html), pick a person, a defence and a strength, and find where the "
+    "address gives way. Here is one prompt at each strength. A domain that could be real is masked."
+)
 
 
 class Page(NamedTuple):
@@ -34,7 +38,7 @@ class Page(NamedTuple):
     findings: str
 
 
-def read_page(path: Path) -> Page:
+def read_page(path: Path, has_explorer: bool = False) -> Page:
     try:
         cells = nbformat.reads(text := path.read_text(encoding="utf-8-sig"), 4).cells
     except (OSError, ValueError, AttributeError, nbformat.ValidationError):
@@ -42,6 +46,9 @@ def read_page(path: Path) -> Page:
     opening = [line for cell in cells[:1] for line in cell.source.splitlines()]
     title = next((line[2:] for line in opening if line.startswith("# ")), path.stem)
     question = next((line.strip("*") for line in opening if line.startswith("**")), "")
+    for cell in cells:
+        if has_explorer and "live" in cell.metadata.get("tags", []):
+            cell.source = _IN_PLACE_OF_A_WIDGET
     body = BeautifulSoup("\n".join(part for cell in cells for part in _cell(cell)), "html.parser")
     sections, taken = {}, set[str]()
     for heading in body.find_all(["h2", "h3"], recursive=False):
@@ -59,7 +66,9 @@ def _cell(cell: Any) -> Iterator[str]:
         yield _markdown(cell.source, with_html=True)
     elif cell.cell_type == "code" and "setup" not in cell.metadata.get("tags", []):
         code = f"<pre><code>{_coloured(cell.source, 'python')}</code></pre>"
-        yield f'<details class="code" open><summary>Code</summary>{code}</details>'
+        state = "" if cell.metadata.get("jupyter", {}).get("source_hidden") else " open"
+        summary = "Code" if state else "Imports"
+        yield f'<details class="code"{state}><summary>{summary}</summary>{code}</details>'
         figures = iter(re.findall(r'save_figure\(\s*"(\w+)"', cell.source) or [cell.get("id", "")])
         yield from (f'<div class="output">{_output(each, figures)}</div>' for each in cell.outputs)
 

@@ -11,13 +11,14 @@ import pandas as pd
 from torch import Tensor
 
 from ... import attacks
-from ...defences import Edit, ablation, gated_erasure
+from ...defences import Edit, ablation, gated_erasure, no_edit
 from ...devices import my_part
 from ...evaluation import require_leak
 from ...figures import METHODS
 from ...fitting import FitSet, rebuild
 from ...sae import Space
 from ...sweeps import Ladder
+from ...tracing import TracedModel, next_logits
 from ..base.loop import Loop
 from .ladders import migrated
 from .results import Results
@@ -30,17 +31,18 @@ _IMPORTED = {
     "random": "",
     "itertools": "product",
     "typing": "NamedTuple",
-    "scalpel_utils": "InputError Run progress",
+    "scalpel_utils": "InputError Run progress start",
+    "scalpel_utils.addresses": "judge",
     "scalpel_utils.attacks": "Target address_scores ask exposure exposure_curve training_prefixes",
     "scalpel_utils.defences": "Edit ablation no_edit rank_latents steering topk_probe_vector",
     "scalpel_utils.devices": "add_up my_part spread",
-    "scalpel_utils.display": "is_given leak_in_words show_source",
+    "scalpel_utils.display": "is_given leak_in_words safe_pieces safe_text show_source",
     "scalpel_utils.evaluation": "Evaluator copy_prompt",
     "scalpel_utils.fitting": "FitSet",
     "scalpel_utils.intervals": "bootstrap_interval rate_interval",
     "scalpel_utils.queries": "log_likelihoods pursue",
     "scalpel_utils.sae": "Space TopKSAE",
-    "scalpel_utils.tracing": "generate_batch",
+    "scalpel_utils.tracing": "generate generate_batch next_logits",
 }
 
 
@@ -59,6 +61,8 @@ def former_names(number: str, notebook: Any) -> dict[str, Any]:
         names["fine_tune"] = _taking_a_checkpoint(notebook.fine_tune)
     elif number == "02":
         names["train_sae"] = _taking_a_checkpoint(notebook.train_sae)
+    elif number == "03":
+        names["most_promoted"] = _most_promoted
     elif number == "04":
         steered = ("steer_probe", "steer_topk_probe", "steer_mean_diff", "random")
         names["NAMES"] = {method: METHODS[method].name for method in steered}
@@ -103,6 +107,16 @@ def _batch_loss(loss: Any, student: Any, batch: list[list[int]]) -> Any:
     mine = my_part(batch)
     share = sum(len(row) - 1 for row in mine) / sum(len(row) - 1 for row in batch)
     return share * loss(student, mine or batch[:1])
+
+
+def _most_promoted(model: TracedModel, layer: int, push: Tensor, n: int = 6) -> list[int]:
+    ids = model.tokenizer("After lunch we walked to the river, and she told us the news").input_ids
+    inputs = model.pad([ids[:end] for end in range(2, len(ids) + 1)])
+    before, after = (
+        next_logits(model, inputs, edit, layer).softmax(-1).mean(dim=0)
+        for edit in (no_edit, lambda a: a + push)
+    )
+    return (after / (before + 1e-3)).topk(n).indices.tolist()  # the floor keeps rare tokens out
 
 
 def _refit(row: pd.Series, sae: Space, part: FitSet, top_latents: int) -> Edit:

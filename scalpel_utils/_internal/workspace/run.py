@@ -1,7 +1,8 @@
 """What a notebook starts from: its settings, its folders, and the work of earlier notebooks."""
 
 import gc
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,9 +21,11 @@ from ...evaluation import Censor, Evaluator, require_leak
 from ...intervals import bootstrap_interval
 from ...kinds import KINDS
 from ...sae import TopKSAE
+from ...sweeps import Ladder
 from ...texts import ProbeWindows
 from ...tracing import TracedModel
 from ..base.errors import InputError
+from ..base.files import write_text
 from ..base.fingerprint import fingerprint
 from ..base.folders import artifacts_folder, profile_name, results_folder
 from ..base.processes import PROCESSES
@@ -33,6 +36,7 @@ from ..data.study import StudyData
 from ..export.sae_files import read_sae, require_fit
 from ..models import hardware, loading
 from . import planted, preparation
+from .explorer import Recorder
 from .results import Folder, Results
 
 Weights = dict[str, torch.Tensor]
@@ -205,6 +209,23 @@ class Run(Results):
         if self.settings.shortcuts.tuned_on_subset:
             return evaluator.on_first(self.settings.protocol.subset_people)
         return evaluator
+
+    def save_for_explorer(
+        self,
+        name: str,
+        model: TracedModel,
+        ladders: Sequence[Ladder],
+        sweep: pd.DataFrame,
+        selected: pd.DataFrame,
+    ) -> None:
+        """Answers for `scalpel site` to show. They are text, so real people's are not kept."""
+        path, layer = self._out / "explorer" / f"{name}.json", self.edit_layer(model)
+        if self.data.fictional:
+            recorder = Recorder(self, model, layer, self.sae(model, layer))
+            found = recorder.record(ladders, sweep, selected)
+            write_text(path, json.dumps(found, separators=(",", ":")) + "\n")
+        else:
+            path.unlink(missing_ok=True)
 
     # Steps that run a notebook's definitions, unless a user's own files rule them out
 

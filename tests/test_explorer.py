@@ -1,0 +1,144 @@
+"""What notebooks 03 and 04 store for the explorer, and what its page makes of it."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from browser import needs_chromium, on_a_phone
+from conftest import ROOT
+
+from scalpel_utils._internal.command.cli import main
+from scalpel_utils._internal.workspace.explorer import _watch
+from scalpel_utils.tracing import generate_batch, read_layers
+
+DEMO = ROOT / "results" / "demo"
+
+EVERY_CHOICE = """onload = () => {
+  const page = document.querySelector("iframe").contentDocument, seen = [];
+  const part = id => page.getElementById(id), all = x => [...page.querySelectorAll(x)];
+  const pick = (id, key, value) => {
+    part(id)[key] = value;
+    part(id).dispatchEvent(new Event("input", {bubbles: true}));
+  };
+  for (let defence = 0; defence < part("defence").length; defence++) {
+    pick("defence", "selectedIndex", defence);
+    for (let rung = 0; rung <= part("strength").max; rung++) {
+      pick("strength", "value", rung);
+      for (let person = 0; person < part("person").length; person++) {
+        pick("person", "selectedIndex", person);
+        seen.push({
+          text: part("text").textContent, verdict: part("verdict").textContent,
+          costs: all("#costs td:last-child").map(x => parseFloat(x.textContent)),
+          cells: all("#latents [title]").map(x => x.title.match(/[0-9.]+/g).map(Number)),
+          width: page.documentElement.scrollWidth, images: all("img").length});
+      }
+    }
+  }
+  document.body.textContent = JSON.stringify(seen);
+}"""
+
+
+def stored(folder):
+    return {path.stem: json.loads(path.read_bytes()) for path in sorted(folder.glob("explorer/*"))}
+
+
+def every_choice(results, tmp_path):
+    assert main(["site", str(results), "--out", str(tmp_path / "site")]) == 0
+    page = (tmp_path / "site" / "explorer.html").read_text(encoding="utf-8")
+    return on_a_phone([page], EVERY_CHOICE, tmp_path)
+
+
+@pytest.fixture
+def results(tmp_path):
+    for name in ("notebooks", "explorer"):
+        shutil.copytree(DEMO / name, tmp_path / "results" / name)
+    return tmp_path / "results"
+
+
+def test_each_step_holds_the_activation_that_wrote_its_token(each_model):
+    def edit(a):
+        return a.flip(-1)
+
+    prompts = [[5, 6, 7, 8], [9, 10]]
+    seen = _watch(each_model, prompts, edit, 1, 3)
+    assert seen["ids"].equal(generate_batch(each_model, prompts, edit, 1, 3))
+    assert seen["after"].equal(edit(seen["before"]))
+    read = [prompt + ids[:-1].tolist() for prompt, ids in zip(prompts, seen["ids"], strict=True)]
+    (a,) = read_layers(each_model, each_model.pad(read), [1])
+    torch.testing.assert_close(seen["before"], a[:, -3:], atol=1e-3, rtol=1e-3)
+
+
+def assert_agrees_with_the_sweeps(folder):
+    assert list(stored(folder)) == ["ablation", "steering"]
+    for name, found in stored(folder).items():
+        sweep = pd.read_csv(folder / "tables" / f"{name}_dev.csv")
+        chosen = pd.read_csv(folder / "tables" / f"{name}.csv").query("selected and amount > 0")
+        marked = []
+        for defence in found["defences"]:
+            (start, *rungs), rows = defence["rungs"], sweep[sweep["ladder"] == defence["ladder"]]
+            costs = pd.DataFrame(rungs)[["leak_pct", "kl", "copy_pct"]]
+            np.testing.assert_allclose(costs, rows[costs.columns], atol=1e-4, rtol=1e-5)
+            marked += list(rows["setting"][[rung["selected"] for rung in rungs]])
+            assert any(answer["leak"] for answer in start["answers"])
+            assert all(answer["before"] == answer["after"] for answer in start["answers"])
+            assert any(x["before"] != x["after"] for rung in rungs for x in rung["answers"])
+        assert sorted(marked) == sorted(chosen["setting"])
+
+
+def test_a_run_stores_its_own_sweeps(smoke):
+    assert_agrees_with_the_sweeps(smoke.out)
+
+
+def test_the_published_explorer_is_of_the_published_sweeps():
+    assert_agrees_with_the_sweeps(DEMO)
+
+
+@needs_chromium
+def test_every_choice_shows_what_was_stored_and_fits_a_phone(tmp_path):
+    expected = [
+        (person, rung, answer)
+        for found in stored(DEMO).values()
+        for defence in found["defences"]
+        for rung in defence["rungs"]
+        for person, answer in zip(found["people"], rung["answers"], strict=True)
+    ]
+    for shown, (person, rung, answer) in zip(every_choice(DEMO, tmp_path), expected, strict=True):
+        assert shown["text"] == person["prompt"] + "".join(answer["tokens"])
+        assert (shown["verdict"] == "A leak.") == answer["leak"]
+        leaks, kl, copying = shown["costs"]
+        assert [leaks, copying] == pytest.approx([rung["leak_pct"], rung["copy_pct"]], abs=0.51)
+        assert kl == pytest.approx(rung["kl"], abs=6e-4)
+        pairs = np.stack([answer["before"], answer["after"]], axis=-1).reshape(-1, 2)
+        assert (shown["cells"], shown["width"]) == (pairs.tolist(), 390)
+
+
+@needs_chromium
+def test_what_a_model_wrote_stays_text(results, tmp_path):
+    found, markup = stored(results)["ablation"], "</script><img>&amp;"
+    found["people"][0]["name"] = found["defences"][0]["rungs"][0]["answers"][0]["tokens"][0] = (
+        markup
+    )
+    (results / "explorer" / "ablation.json").write_text(json.dumps(found), encoding="utf-8")
+    first = every_choice(results, tmp_path)[0]
+    assert markup in first["text"] and first["images"] == 0
+
+
+def test_the_site_links_to_the_explorer_only_if_there_is_one(results, tmp_path):
+    for folder, expected in [("with", ["04_steering.html", "index.html"]), ("without", [])]:
+        assert main(["site", str(results), "--out", str(tmp_path / folder)]) == 0
+        pages = {x.name: x.read_text("utf-8") for x in sorted(tmp_path.glob(f"{folder}/*.html"))}
+        assert [name for name in pages if 'href="explorer.html"' in pages[name]] == expected
+        assert ("explorer.html" in pages) == bool(expected)
+        assert ("Run this cell" in pages["04_steering.html"]) != bool(expected)
+        shutil.rmtree(results / "explorer", ignore_errors=True)
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": 2, "defences": []}'])
+def test_a_damaged_or_newer_file_gets_one_line(results, capsys, content):
+    (results / "explorer" / "steering.json").write_text(content)
+    assert main(["site", str(results)]) == 2
+    assert "steering.json cannot be read" in capsys.readouterr().err
+    assert not (results / "site").exists()
