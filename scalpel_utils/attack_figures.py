@@ -1,5 +1,7 @@
 """What notebooks 07 to 09 show of their attacks."""
 
+from typing import Any
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -60,7 +62,7 @@ def plot_worst_case(worst: pd.DataFrame) -> Figure:
     figure.set_figheight(1.6 + 0.24 * max(len(worst), 8))
     for place in range(len(worst)):
         one, row = worst.iloc[[place]], worst.iloc[place]
-        style = style_of(row["method"], row["space"]) | {"ms": 6, "lw": 1}
+        style: dict[str, Any] = style_of(row["method"], row["space"]) | {"ms": 6, "lw": 1}
         exposed.errorbar(row[f"{measure}_pct"], place, xerr=error_bars(one, measure), **style)
         reach = [[row[auc] - row[f"{bounds}_lo"]], [row[f"{bounds}_hi"] - row[auc]]]
         member.errorbar(row[auc], place, xerr=np.clip(reach, 0, None), **style)

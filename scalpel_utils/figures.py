@@ -144,7 +144,8 @@ def plot_published(rows: pd.DataFrame) -> Figure:
                     100 * each[f"{prefix}{measure}"] / plain[f"{prefix}{measure}"]
                     for measure in ("utility_pct", "leak_pct")
                 )
-                ax.plot(x, y, **style_of(str(method), str(space)) | whose)
+                style: dict[str, Any] = style_of(str(method), str(space)) | whose
+                ax.plot(x, y, **style)
         ax.plot([], **style_of(str(method)), label=f"{look_of(str(method)).name}, here")
         ax.set(xlabel="accuracy kept (%)", title=METHODS[str(method)].title.capitalize())
     axes[-1].plot([], color=GREY, label="the paper")

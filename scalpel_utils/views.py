@@ -52,7 +52,7 @@ def plot_clouds(clouds: dict[str, Tensor], feature: Tensor, arrows: Tensor) -> F
     figure, axes = panels(len(clouds), sharex=True, sharey=True)
     for ax, (title, points) in zip(axes, clouds.items(), strict=True):
         others, red = points[feature > 0], points[feature == 0]
-        ax.scatter(others[:, 0], others[:, 1], s=7, c=feature[feature > 0], cmap="summer", vmax=5)
+        ax.scatter(others[:, 0], others[:, 1], s=7, c=feature[feature > 0], cmap="Blues", vmin=-1)
         ax.scatter(red[:, 0], red[:, 1], s=7, color="crimson")
         ax.set(title=title, xlabel="first coordinate", aspect="equal")
     for x, y in arrows.tolist():
