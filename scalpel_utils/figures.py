@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import LogLocator, NullLocator
 
 # Okabe and Ito's palette, with a marker to match each colour.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -127,6 +127,7 @@ def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -
     for ax in (leak, kl, copying):
         ax.set_xlabel(amount)
         log_ticks(ax, sweep["amount"])
+    kl.yaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
     kl.yaxis.set_major_formatter(_PLAIN)
     legend_below(figure)
     return figure
