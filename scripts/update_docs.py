@@ -45,7 +45,7 @@ TABLES = [
 # Minutes of the class, the notebook, and what happens.
 LESSON = [
     (15, "00", "What is a leak, and how is memory told from guessing? Exercise 1."),
-    (10, "01", "Why do the embeddings do so well? Exercise 1: write a trace with nnsight."),
+    (10, "01", "Which tokens does the probe look at? Exercise 1: write a trace with nnsight."),
     (15, "02", "Superposition, and why the SAE must keep the leak. Exercise 1: its forward pass."),
     (20, "03", "Rank latents, and edit while generating, as published. Exercise 3: write an edit."),
     (10, "04", "Steering. Let students type prompts and move the slider."),
