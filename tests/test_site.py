@@ -33,7 +33,7 @@ def test_the_published_site_is_whole_and_needs_no_network(site, pages):
         assert len(page.select(".math.block")) == prose.count("$$") // 2
         assert len(page("img")) == source.read_text(encoding="utf-8").count('"image/png"')
         assert nbformat.read(site / page.find(download=True)["href"], 4).cells == cells
-        assert "SCALPEL_REPOSITORY" not in page.text, "a reader has nothing to install"
+        assert not re.search("SCALPEL_REPOSITORY|profile = ", page.text), "a reader runs nothing"
         assert not re.search(r">\\[a-zA-Z]+</m", str(page)), "LaTeX that was not understood"
     for name, page in pages.items():
         assert not re.search(r'<link|src="(?!data:)', str(page))

@@ -21,6 +21,7 @@ from ..base.errors import InputError
 
 ALT_TEXT = tomllib.loads(Path(__file__).with_name("alt_text.toml").read_text(encoding="utf-8"))
 CODE_STYLE = "\n".join(HtmlFormatter().get_token_style_defs("pre"))
+_ONLY_FOR_RUNNING = {"setup", "parameters", "injected-parameters"}
 _IN_PLACE_OF_A_WIDGET = (
     "In [the explorer](explorer.html), pick a person, a defence and a strength, and find where the "
     "address gives way. Here is one prompt at each strength. A domain that could be real is masked."
@@ -64,7 +65,7 @@ def read_page(path: Path, has_explorer: bool = False) -> Page:
 def _cell(cell: Any) -> Iterator[str]:
     if cell.cell_type == "markdown":
         yield _markdown(cell.source, with_html=True)
-    elif cell.cell_type == "code" and "setup" not in cell.metadata.get("tags", []):
+    elif cell.cell_type == "code" and _ONLY_FOR_RUNNING.isdisjoint(cell.metadata.get("tags", [])):
         code = f"<pre><code>{_coloured(cell.source, 'python')}</code></pre>"
         state = "" if cell.metadata.get("jupyter", {}).get("source_hidden") else " open"
         summary = "Code" if state else "Imports"
