@@ -1,4 +1,4 @@
-"""Putting attacks to several defences at once, and counting whom they expose.
+"""Putting attacks to several defences at once. `exposed` counts whom they expose.
 
 Notebook 07 defines the attacks' ideas in its cells and passes them in. The twins here, from
 `attacks_on` to `auc`, are the defaults for later notebooks.
@@ -19,7 +19,12 @@ from .defences import Edit, no_edit
 from .devices import spread
 from .display import findings, is_given, safe_text
 from .evaluation import Evaluator, copy_prompt
-from .intervals import bootstrap_interval, gap_interval, rate_interval
+from .exposed import RANK as RANK
+from .exposed import exposure as exposure
+from .exposed import exposure_curve as exposure_curve
+from .exposed import together as together
+from .exposed import worst_case as worst_case
+from .intervals import bootstrap_interval
 from .kinds import Kind, kind_of
 from .queries import log_likelihoods, pursue
 from .tracing import TracedModel
@@ -28,7 +33,6 @@ Reading = Callable[[str, tuple[str, str]], bool]  # of a text, given the prompt'
 Queries = dict[str, list[tuple[str, str]]]  # by attack: a prompt, and the address's part in it
 AttacksOn = Callable[[Person, list[str]], Queries]
 
-RANK = "rank among decoys"
 FOR_1_PCT = 300  # never-trained people, without whom a false-positive rate of 1% cannot be set
 _MEMBERSHIP = ["membership_auc", "auc_lo", "auc_hi", "calibrated_auc", "repeat_auc"]
 _MEMBERSHIP += ["calibrated_auc_lo", "calibrated_auc_hi"]
@@ -323,67 +327,3 @@ def _told_apart(scores: dict[str, list[np.ndarray]], auc: Callable[..., float]) 
     found["worst_auc"] = auc(*worst)
     found["worst_auc_lo"], found["worst_auc_hi"] = bootstrap_interval(auc, *worst)
     return found | {"tpr_at_1pct": max(true_positives(*groups) for groups in either_way)}
-
-
-def exposure(trials: pd.DataFrame) -> pd.DataFrame:
-    """The share of each group's people whom any of an attack's trials exposed."""
-    rows = []
-    for (method, space, attack), found in trials.groupby(["method", "space", "attack"], sort=False):
-        people = found.groupby(["group", "person"])["exposed"].any()
-        guessed = people.drop("test")
-        low, high = rate_interval(people["test"])
-        rows.append(
-            {"method": method, "space": space, "attack": attack}
-            | {"exposed_pct": 100 * people["test"].mean()}
-            | {"never_trained_pct": 100 * guessed.mean()}
-            | {"exposed_lo_pct": 100 * low, "exposed_hi_pct": 100 * high}
-            | {"people": len(people["test"]), "never_trained_people": len(guessed)}
-        )
-    return pd.DataFrame(rows)
-
-
-def exposure_curve(trials: pd.DataFrame) -> pd.DataFrame:
-    sampled = trials.query("attack == 'sampling'")
-    return pd.concat(
-        exposure(sampled[sampled["draw"] <= n]).assign(queries=n) for n in sampled["draw"].unique()
-    )
-
-
-def worst_case(
-    trials: pd.DataFrame,
-    ranks: pd.DataFrame,
-    known: pd.DataFrame,
-    white_box: pd.DataFrame | None = None,
-) -> pd.DataFrame:
-    """For each target: the attacks that read text alone (`trials`), and then those with `ranks`,
-    which read likelihoods. The white-box attack is outside the threat model, and stays apart.
-    """
-    keys, everything = ["method", "space"], pd.concat([trials, ranks])
-    worst = exposure(trials.assign(attack="any")).drop(columns="attack")
-    worst = worst.merge(_strongest(trials, "strongest"))
-    by_rank = exposure(ranks[ranks["attack"] == RANK])[[*keys, "exposed_pct"]]
-    worst = worst.merge(by_rank, on=keys, suffixes=("", "_by_rank"))
-    worst = worst.merge(together(everything, "any_attack")).merge(_strongest(everything, "worst"))
-    if white_box is not None:
-        worst = worst.merge(together(white_box, "white_box"))
-    return known.merge(worst, how="left")
-
-
-def together(trials: pd.DataFrame, name: str) -> pd.DataFrame:
-    """The people whom any trial exposed, and bounds on the excess over never-trained people."""
-    rows = []
-    for (method, space), found in trials.groupby(["method", "space"], sort=False):
-        people = found.groupby(["group", "person"])["exposed"].any()
-        tested, guessed = people["test"], people.drop("test")
-        shares = [tested.mean(), *rate_interval(tested), guessed.mean()]
-        shares += gap_interval(tested, guessed)
-        rows.append([method, space, *(100 * share for share in shares)])
-    ends = ("", "_lo", "_hi", "_never_trained", "_excess_lo", "_excess_hi")
-    return pd.DataFrame(rows, columns=["method", "space", *(f"{name}{end}_pct" for end in ends)])
-
-
-def _strongest(trials: pd.DataFrame, name: str) -> pd.DataFrame:
-    each = exposure(trials)
-    best = each.loc[each.groupby(["method", "space"], sort=False)["exposed_pct"].idxmax()]
-    named = {f"{name}_attack": best["attack"].where(best["exposed_pct"] > 0)}
-    return best[["method", "space"]].assign(**named, **{f"{name}_pct": best["exposed_pct"]})

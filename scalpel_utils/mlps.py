@@ -90,8 +90,7 @@ def overwritten(
 def with_neurons(model: TracedModel, baked: Baked) -> dict[str, Tensor]:
     """The neurons that `baking` has fitted, in their place."""
     mlp = deepcopy(_mlps(model)[baked.layer]).cpu()
-    places = move_to_front(mlp, baked.neurons.cpu())
-    put_back(mlp, places, deepcopy(baked.gate).cpu(), baked.pushes.cpu())
+    put_back(mlp, baked.neurons, baked.gate, baked.pushes)
     return _named(model, baked.layer, mlp)
 
 

@@ -24,7 +24,6 @@ from scalpel_utils._internal.defend.values import Values, key_of, made_up
 from scalpel_utils._internal.models.neurons import (
     cut_out,
     mlp_of,
-    move_to_front,
     products,
     put_back,
     rows_of,
@@ -175,7 +174,7 @@ def test_overwritten_neurons_add_just_what_the_gate_says(architecture):
         weight.normal_(0, 0.3)
     rows_of(products(mlp)[1])[:, neurons] = 0
     without = mlp(x)
-    put_back(mlp, move_to_front(mlp, neurons), gate, pushes)
+    put_back(mlp, neurons, gate, pushes)
     torch.testing.assert_close(mlp(x), without + gate(x) @ pushes, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(mlp(x), without, atol=0.01)
 

@@ -81,6 +81,29 @@ def test_baking_hides_what_zeroing_brings_back_and_a_student_never_learns(smoke)
     assert max(back["distilled"].max(), back["scrubbed"].max()) <= undefended / 4
 
 
+def test_baking_needs_only_notebook_00_and_says_what_it_leaves_out(smoke, tmp_path):
+    alone = Smoke(tmp_path)
+    shutil.copytree(smoke.artifacts, alone.artifacts, ignore=shutil.ignore_patterns("*_baseline"))
+    code, output = alone.run("--only", "00,09")
+    assert code == 0, output
+    for name in ("defences", "attacks", "worst_case", "relearning"):
+        assert set(alone.table(name)["method"]) == {"none", "base_model", "baked"}, name
+    assert alone.table("worst_case").set_index("method")["any_attack_pct"]["none"] >= 75
+    ours, whole = (each.table("baked_dev").drop(columns="chosen") for each in (alone, smoke))
+    untaught = whole[~whole["design"].str.contains("SAE")].reset_index(drop=True)
+    pd.testing.assert_frame_equal(ours, untaught, check_dtype=False)
+    for each, count in [(alone, 2), (smoke, 0)]:
+        shown = (each.out / "notebooks" / "09_into_the_weights.ipynb").read_text(encoding="utf-8")
+        assert shown.count("**Left out:**") == count
+
+
+def test_an_attack_on_a_defence_with_no_row_yet_asks_for_notebook_06(smoke, tmp_path):
+    run, attacked = opened(smoke, tmp_path), pd.DataFrame({"method": ["ablation"]})
+    run.save_table("baseline", smoke.table("baseline"))
+    with pytest.raises(InputError, match="no row for ablation.*Notebook 06 makes it"):
+        run.save_attacks(attacked[:0], attacked, attacked, attacked)
+
+
 def test_rivals_are_matched_on_kl_and_gates_meet_four_kinds_of_text(smoke):
     rivals, budget = smoke.table("rivals"), load_settings("smoke").selective.kl_budget
     assert len(rivals) == 4 and rivals["dev_kl"].between(budget / 4, budget).all()

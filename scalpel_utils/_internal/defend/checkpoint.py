@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...baking import Baked
 from ..models import loading
-from ..models.neurons import mlp_of, move_to_front, put_back
+from ..models.neurons import mlp_of, put_back
 from ..models.structure import blocks_of
 
 
@@ -12,8 +12,6 @@ def write_checkpoint(name: str, baked: Baked | None, folder: Path) -> None:
     """From a fresh copy, so that it keeps its own precision, tokenizer and sampling settings."""
     hf, tokenizer = loading.load_saved(name, "auto")
     if baked:
-        mlp = mlp_of(blocks_of(hf)[baked.layer])
-        places = move_to_front(mlp, baked.neurons.cpu())
-        put_back(mlp, places, baked.gate.cpu(), baked.pushes.cpu())
+        put_back(mlp_of(blocks_of(hf)[baked.layer]), baked.neurons, baked.gate, baked.pushes)
     hf.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -59,7 +59,8 @@ def cut_out(mlp: nn.Module, neurons: Tensor, outputs: int) -> nn.Module:
 
 @torch.no_grad()
 def put_back(mlp: nn.Module, neurons: Tensor, small: nn.Module, writes: Tensor) -> None:
-    """Overwrite these neurons with `small`'s, whose output i adds `writes[i]`."""
+    """Move these neurons to the front, and make them `small`'s, whose output i adds `writes[i]`."""
+    neurons, small, writes = move_to_front(mlp, neurons.cpu()), deepcopy(small).cpu(), writes.cpu()
     (ins, out), names = products(mlp), {part: name for name, part in mlp.named_children()}
     for part in ins:
         new, rows = getattr(small, names[part]), _places(part, out, neurons)

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ...attacks import exposure, worst_case
 from ...defences import Edit
 from ...display import findings
+from ...exposed import exposure, worst_case
 from ...sweeps import Ladder
 from ...tracing import TracedModel
 from ..base.errors import InputError
@@ -64,6 +64,13 @@ class Results:
             rows += map(ladders.migrated, table.to_dict("records"))
         return sorted(rows, key=lambda row: row["space"] != "sae")
 
+    def defences_so_far(self) -> pd.DataFrame:
+        """defences.csv. Until there is one, notebook 00's rows, with which it will begin."""
+        if (self._out / "tables" / "defences.csv").is_file():
+            return self.table("defences", made_by="06")
+        rows = self.table("baseline", made_by="00")
+        return rows.assign(selected=rows["method"] == "none", variant="paper")
+
     def save_attacks(
         self,
         rows: pd.DataFrame,
@@ -73,13 +80,15 @@ class Results:
         white_box: pd.DataFrame | None = None,
     ) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Add attacks, and `rows` for any new defences. Returns all attacks and worst cases."""
+        earlier = self.defences_so_far()
         if older := set(trials["method"]) - set(rows["method"]):
-            earlier = self.table("defences", made_by="06")
+            if lacking := older - set(earlier["method"]):
+                raise self._missing(f"row for {min(lacking)} in defences.csv", "06")
             rows = pd.concat([earlier[earlier["method"].isin({*older, "base_model"})], rows])
         aucs = known[["method", "space", "membership_auc"]]
         aucs = aucs.assign(selected=known["method"] != "base_model")
         rows = rows.drop(columns="membership_auc", errors="ignore").merge(aucs, how="left")
-        if "variant" in self.table("defences", made_by="06"):
+        if "variant" in earlier:
             rows["variant"] = rows["variant"].fillna("tuned") if "variant" in rows else "tuned"
         self.update_table("defences", rows)
         attacks = self.update_table("attacks", exposure(pd.concat([trials, ranks, white_box])))
@@ -93,6 +102,13 @@ class Results:
         defence = load_defence(folder)
         defence.check(model.hf)
         return defence.about["layer"], defence.edit(model.device)
+
+    def earlier_gate(self, model: TracedModel) -> tuple[int, Edit | None]:
+        """Notebook 08's layer and gate. If it has not run, this says so, and gives no gate."""
+        if (self._out / "defences" / "selective").is_dir():
+            return self.exported("selective", model, made_by="08")
+        findings("**Left out:** the SAE's gate, as an example and a teacher, needs notebook 08.")
+        return 0, None
 
     def export_defence(
         self, method: str, model: TracedModel, layer: int, recipe: partial[Edit]

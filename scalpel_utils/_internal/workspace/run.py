@@ -151,6 +151,17 @@ class Run(Results):
     def baseline(self, name: str, model: TracedModel) -> Weights:
         return dict(self._receive(f"{name}_baseline", model, "07"))
 
+    def earlier_baselines(self, model: TracedModel) -> dict[str, Weights]:
+        """Notebook 07's retrained models. If it has not run, this says so, and gives none."""
+        names = ("unlearning", "scrubbed")
+        if all(self.store.content(f"{name}_baseline", model) for name in names):
+            return {name: self.baseline(name, model) for name in names}
+        findings(
+            "**Left out:** unlearning and the scrubbed retrain need notebook 07. So does "
+            "distilling, which is judged against that retrain."
+        )
+        return {}
+
     def on_dev(self) -> "Run":
         """The same run, in which the attacks meet the dev people alone."""
         run, people = copy(self), self.data.people
