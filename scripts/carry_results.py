@@ -1,8 +1,8 @@
 """Keep published results after a change of code that moves no number.
 
-This runs `smoke` at the commit that made each stale result, and on the code as it stands. Where a
-notebook writes the same tables in both, it records that in the profile's run.json. The old commit
-is not run if this machine gives the very tables that run.json already records for it.
+This runs `smoke` at a commit where each stale result was current, and on the code as it stands.
+Where a notebook writes the same tables in both, it records that in the profile's run.json. The old
+commit is not run if this machine gives the very tables that run.json already records for it.
 """
 
 import io
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,19 @@ def differing(before: dict[str, str], after: dict[str, str]) -> list[str]:
     return sorted(name for name in before | after if before.get(name) != after.get(name))
 
 
+def last_published() -> str:
+    command = ["git", "log", "-1", "--format=%H", "--", "results/*/run.json"]
+    return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+
+
+def starting_point(record: dict[str, Any], notebook: str, tree_of: Callable[[str], Path]) -> Path:
+    """The last publication, if the result was current there: one old run then serves them all."""
+    entry, latest = record["notebooks"][notebook], tree_of(last_published())
+    alone = {"notebooks": {notebook: entry}}
+    was_current = notebook in notebooks_in(latest) and not digests.stale_notebooks(alone, latest)
+    return latest if was_current else tree_of(entry["commit"])
+
+
 def main() -> int:
     records = published_records()
     stale = [(path, name) for path in records for name in digests.stale_notebooks(records[path])]
@@ -103,12 +117,13 @@ def main() -> int:
         sys.exit("Some published results did not come from a commit. Run those again.")
     failures, last = 0, max((name for _, name in stale), default="")
     with tempfile.TemporaryDirectory() as scratch:
-        trees = {c: tree_at(c, Path(scratch, (c or "now")[:7])) for c in {None, *commits}}
-        alike = {code_in(tree): tree for tree in trees.values()}  # one run for equal code
+        tree_of = cache(lambda commit: tree_at(commit, Path(scratch, (commit or "now")[:7])))
+        starts = [starting_point(records[path], name, tree_of) for path, name in stale]
+        now = tree_of(None)
+        alike = {code_in(tree): tree for tree in {now, *starts}}  # one run for equal code
         tables = cache(lambda code: smoke_tables(alike[code], last))
-        for path, name in stale:
+        for (path, name), before in zip(stale, starts, strict=True):
             entry, label = records[path]["notebooks"][name], f"{path.parent.name} {name}"
-            before, now = trees[entry["commit"]], trees[None]
             new = tables(code_in(now))[name]
             is_known = entry.get("same_on_smoke", {}).get("tables_digest") == digest(new.values())
             old = new if is_known else tables(code_in(before))[name]

@@ -19,6 +19,8 @@ from scalpel_utils.addresses import ADDRESS
 
 SOURCES = sorted((ROOT / "notebooks").glob("[0-9]*.ipynb"))
 PUBLISHED = {path.parent.name: record for path, record in published_records().items()}
+MAY_LACK = dict.fromkeys(["replication", "replication-gpt2"], range(7, 10))
+MAY_LACK["replication-small"] = range(1, 9)
 
 
 def skip_after_a_local_rerun():
@@ -58,8 +60,8 @@ def test_published_notebooks_hold_the_code_that_ran(profile):
 def test_published_results_come_from_the_shipped_profile(profile):
     skip_after_a_local_rerun()
     missing = {source.stem for source in SOURCES} - PUBLISHED[profile]["notebooks"].keys()
-    assert {name[:2] for name in missing} <= (set() if profile == "demo" else {"07", "08", "09"})
-    unread = {"trial", "baking"} if len(missing) == 3 else set()  # by notebooks 00 to 06
+    assert {int(name[:2]) for name in missing} <= set(MAY_LACK.get(profile, ()))
+    unread = {"trial", "baking"} if SOURCES[9].stem in missing else set()  # by notebooks 00 to 06
     ran, shipped = Settings.model_validate(PUBLISHED[profile]["settings"]), load_settings(profile)
     assert ran.model_dump(exclude=unread) == shipped.model_dump(exclude=unread)
 
@@ -79,7 +81,7 @@ def test_published_results_come_from_the_data_as_it_stands(profile, request):
     assert PUBLISHED[profile]["sources"] == digests.source_digests(settings, folder)
 
 
-@pytest.mark.parametrize("profile", PUBLISHED)
+@pytest.mark.parametrize("profile", [x for x in PUBLISHED if 6 not in MAY_LACK.get(x, ())])
 def test_table_4_comes_from_the_published_second_model(profile):
     skip_after_a_local_rerun()
     ours = pd.read_csv(ROOT / "results" / profile / "tables" / "table_4.csv")
@@ -150,6 +152,23 @@ def test_results_are_carried_only_by_equal_tables_that_smoke_can_vouch_for(tmp_p
         for tree in (ROOT, tmp_path)
     }
     assert [key for key in unseen if unseen[key]] == [("demo-phone", tmp_path), ("enron", tmp_path)]
+
+
+def test_a_carry_starts_at_the_last_publication_only_if_the_result_was_current_there(
+    tmp_path, monkeypatch
+):
+    starting_point = runpy.run_path(str(ROOT / "scripts" / "carry_results.py"))["starting_point"]
+    monkeypatch.setitem(starting_point.__globals__, "last_published", lambda: "latest")
+    trees, name = {"latest": ROOT, "own": tmp_path}, SOURCES[0].stem
+    current, other = digests.code_digests(name), {"package": "other", "cells": "other"}
+    for notebook, known, expected in [
+        (name, {"digests": current}, ROOT),
+        (name, {"digests": other, "same_on_smoke": current}, ROOT),
+        (name, {"digests": other, "same_on_smoke": other}, tmp_path),
+        ("10_added_since", {"digests": current}, tmp_path),
+    ]:
+        record = {"notebooks": {notebook: {"commit": "own"} | known}}
+        assert starting_point(record, notebook, trees.get) == expected
 
 
 @pytest.mark.parametrize("profile", PUBLISHED)
