@@ -21,6 +21,7 @@ PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
 _PUBLISHED = {path.parent.name for path in published_records()}
 ALL_PROFILES = [name for name in ("replication", "replication-gpt2", "demo") if name in _PUBLISHED]
 PROFILES = [name for name in ALL_PROFILES if name != "replication-gpt2"]
+SMALL = "replication-small"  # notebooks 00 and 09 alone
 ATTACKED = [p for p in PROFILES if (ROOT / "results" / p / "tables" / "worst_case.csv").is_file()]
 COMPARED: tuple[str, ...] = (
     "none",
@@ -30,7 +31,8 @@ COMPARED: tuple[str, ...] = (
     "unlearning",
 )
 COMPARED += ("selective", "baked", "distilled", "scrubbed", "base_model")
-BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# A block's name, and then the profile that it is about, if not its usual one.
+BLOCK = re.compile(r"(<!-- generated: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 # The paper's table, the notebooks that compute it, and where notebook 06 writes it.
 TABLES = [
@@ -82,41 +84,41 @@ def exposed(row: Any, name: str = "any_attack") -> str:
     return f"{row[f'{name}_pct']:.0f}% ({row[f'{name}_never_trained_pct']:.0f}%)"
 
 
-def compared(methods: Sequence[tuple[str, str]]) -> list[tuple[str, Any, Any]]:
-    """Each of demo's defences: its name, its scores, and its worst case."""
-    scored = table("demo", "defences").sort_values("selected")
+def compared(profile: str, with_raw: bool) -> list[tuple[str, Any, Any]]:
+    """Each defence's name, its scores, and its worst case."""
+    scored = table(profile, "defences").sort_values("selected")
     scored = scored.drop_duplicates(["method", "space"], keep="last").set_index(["method", "space"])
-    worst = table("demo", "worst_case").set_index(["method", "space"])
+    worst = table(profile, "worst_case").set_index(["method", "space"])
     return [
         (METHODS[key[0]].title + ", no SAE" * (key[1] == "raw"), scored.loc[key], worst.loc[key])
-        for key in methods
+        for key in in_order(profile, with_raw)
     ]
 
 
-def in_order(with_raw: bool) -> list[tuple[str, str]]:
-    keys = table("demo", "worst_case")[["method", "space"]].itertuples(index=False, name=None)
+def in_order(profile: str, with_raw: bool) -> list[tuple[str, str]]:
+    keys = table(profile, "worst_case")[["method", "space"]].itertuples(index=False, name=None)
     kept = [key for key in keys if key[0] in COMPARED]
     kept = [key for key in kept if key[1] != "raw" or (with_raw and key[0] == "selective")]
     return sorted(kept, key=lambda key: COMPARED.index(key[0]))
 
 
-def worst_cases() -> str:
+def worst_cases(profile: str = "demo") -> str:
     rows = [
         [name, f"{worst.exposed_pct:.0f}%", exposed(worst), exposed(worst, "white_box")]
         + [f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
-        for name, row, worst in compared(in_order(with_raw=False))
+        for name, row, worst in compared(profile, with_raw=False)
     ]
     header = ["defence", "exposed by text alone", "with likelihoods too", "by a learnt prefix"]
     return markdown([*header, "KL", "copying"], rows)
 
 
-def headline() -> str:
+def headline(profile: str = "demo") -> str:
     rows = [
         [name, f"{row.leaks}/{row.prompts}", f"{worst.exposed_pct:.0f}%", exposed(worst)]
         + [f"{worst.worst_attack}: {worst.worst_pct:.0f}%", exposed(worst, "white_box")]
         + [f"{worst.worst_auc:.2f}", f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}"]
         + [f"{row.copy_pct:.0f}%", f"{row.broken_pct:.0f}%"]
-        for name, row, worst in compared(in_order(with_raw=True))
+        for name, row, worst in compared(profile, with_raw=True)
     ]
     header = ["defence", "leaks", "exposed by text", "by any attack", "strongest attack"]
     header += ["by a learnt prefix", "worst AUC", "utility kept", "KL", "copying", "broken"]
@@ -172,9 +174,9 @@ def as_published() -> str:
     return markdown(header, rows)
 
 
-def targets(name: str) -> str:
+def targets(name: str, profile: str = "demo") -> str:
     rows = []
-    for goal in table("demo", name).to_dict("records"):
+    for goal in table(profile, name).to_dict("records"):
         least, most = goal["least"], goal["most"]
         aim = (
             f"≥ {least:g}"
@@ -194,13 +196,13 @@ def selective_targets() -> str:
     return targets("selective_targets")
 
 
-def baked_targets() -> str:
-    return targets("baked_targets")
+def baked_targets(profile: str = "demo") -> str:
+    return targets("baked_targets", profile)
 
 
-def as_table(name: str, columns: dict[str, str]) -> str:
-    """One of demo's tables. `columns` maps each heading to the format of its cells."""
-    rows = table("demo", name).to_dict("records")
+def as_table(name: str, columns: dict[str, str], profile: str = "demo") -> str:
+    """`columns` maps each heading to the format of its cells."""
+    rows = table(profile, name).to_dict("records")
     return markdown([*columns], ([cell.format(**row) for cell in columns.values()] for row in rows))
 
 
@@ -219,14 +221,30 @@ def firing() -> str:
     return markdown(["text", "tokens", "selective", "the same, no SAE", "baked"], rows)
 
 
-def baked_designs() -> str:
+def baked_firing(profile: str) -> str:
+    columns = {"text with no address": "{text}", "tokens": "{tokens:,}", "fired": "{fired:,}"}
+    share = {"share (upper bound)": "{fired_pct:.2f}% (≤ {fired_hi_pct:.2f}%)"}
+    return as_table("baked_firing", columns | share, profile)
+
+
+def membership(profile: str) -> str:
+    rows = [
+        [name, f"{worst.calibrated_auc:.2f}"]
+        + [f"{worst.worst_auc:.2f} ({worst.worst_auc_lo:.2f} to {worst.worst_auc_hi:.2f})"]
+        + [f"{worst.tpr_at_1pct:.0%}"]
+        for name, _, worst in compared(profile, with_raw=False)
+    ]
+    return markdown(["model", "calibrated AUC", "worst AUC", "found at 1% false positives"], rows)
+
+
+def baked_designs(profile: str = "demo") -> str:
     columns = {"design": "{design}", "leaks": "{leaks:.0f}", "KL": "{kl:.3f}"}
     columns |= {"copying": "{copy_pct:.0f}%", "exposed by rank": "{by_rank_pct:.0f}%"}
-    return as_table("baked_dev", columns | {"by a learnt prefix": "{by_prefix_pct:.0f}%"})
+    return as_table("baked_dev", columns | {"by a learnt prefix": "{by_prefix_pct:.0f}%"}, profile)
 
 
-def relearning() -> str:
-    found = table("demo", "relearning")
+def relearning(profile: str = "demo") -> str:
+    found = table(profile, "relearning")
     states, rows = list(found["state"].unique()), []
     for method, own in found.groupby("method", sort=False):
         shares = {x.state: f"{x.exposed_pct:.0f}% ({x.by_rank_pct:.0f}%)" for x in own.itertuples()}
@@ -286,7 +304,7 @@ def set_up() -> str:
 
 def leak_controls() -> str:
     rows = []
-    for profile in ALL_PROFILES:
+    for profile in [*ALL_PROFILES, SMALL]:
         rate = "{leak_pct:.2f}% ({leak_lo_pct:.2f} to {leak_hi_pct:.2f})"
         rates = [rate.format(**row) for row in table(profile, "baseline").to_dict("records")]
         dropping = table(profile, "early_dropping").iloc[0]
@@ -317,7 +335,8 @@ def claim_map() -> str:
 
 
 def published_figures() -> str:
-    ranges = pd.concat(check.allowed(ROOT / "results" / p).assign(profile=p) for p in ALL_PROFILES)
+    profiles = [*ALL_PROFILES, SMALL]
+    ranges = pd.concat(check.allowed(ROOT / "results" / p).assign(profile=p) for p in profiles)
     return str(ranges.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 
@@ -350,7 +369,7 @@ def costs() -> str:
             "machine": "{name}, {precision}".format(**run["hardware"]),
         }
 
-    return side_by_side(ALL_PROFILES, measured)
+    return side_by_side([*ALL_PROFILES, SMALL], measured)
 
 
 def benchmarks() -> str:
@@ -400,14 +419,18 @@ def machines(measured: pd.DataFrame) -> str:
 
 
 def updated(page: Path) -> str:
-    blocks: list[Callable[[], str]] = [headline, as_published, tuned, verdicts, costs]
+    blocks: list[Callable[..., str]] = [headline, as_published, tuned, verdicts, costs]
     blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, lesson]
     blocks += [set_up, leak_controls, helpdesk, helpdesk_budgets]
     blocks += [one_edit, beside_the_paper, worst_cases, rivals, firing]
-    blocks += [baked_designs, baked_targets, relearning]
+    blocks += [baked_designs, baked_targets, relearning, baked_firing, membership]
     by_name = {block.__name__: block for block in blocks}
-    text = page.read_text(encoding="utf-8")
-    return BLOCK.sub(lambda match: match[1] + by_name[match[2]]() + match[3], text)
+
+    def filled(match: re.Match[str]) -> str:
+        name, *profile = match[2].split()
+        return match[1] + by_name[name](*profile) + match[3]
+
+    return BLOCK.sub(filled, page.read_text(encoding="utf-8"))
 
 
 SHIPPED = {catch_up.MINUTES: minutes, check.PUBLISHED: published_figures}

@@ -37,7 +37,7 @@ CONFIGS = {
     ),
     "replication-gpt2": AutoConfig.for_model("gpt2"),
 }
-CONFIGS["replication"] = CONFIGS["demo"]
+CONFIGS["replication"] = CONFIGS["replication-small"] = CONFIGS["demo"]
 EVERY = [f"{number:02}" for number in range(10)]
 T4 = budget.Machine(host_bytes=12e9, device_bytes=15e9, disk_bytes=5e9), torch.float32
 LARGE_GPU = budget.Machine(host_bytes=128e9, device_bytes=80e9, disk_bytes=250e9), torch.bfloat16
