@@ -223,8 +223,7 @@ def firing() -> str:
 
 def baked_firing(profile: str) -> str:
     columns = {"text with no address": "{text}", "tokens": "{tokens:,}", "fired": "{fired:,}"}
-    share = {"share (upper bound)": "{fired_pct:.2f}% (≤ {fired_hi_pct:.2f}%)"}
-    return as_table("baked_firing", columns | share, profile)
+    return as_table("baked_firing", columns | {"share": "{fired_pct:.3f}%"}, profile)
 
 
 def membership(profile: str) -> str:

@@ -89,7 +89,10 @@ def test_the_estimate_covers_the_measured_peak_and_not_much_more(run):
     if run["profile"] not in CONFIGS:
         pytest.skip("a local run, whose peak is not a published one")
     hardware = LAPTOP[0], getattr(torch, run["hardware"]["precision"])
-    found = costs(run["profile"], hardware, notebooks=[name[:2] for name in run["notebooks"]])
+    ran = [name[:2] for name in run["notebooks"]]
+    # Notebook 09's estimate allows for the weights that 07 leaves, of which such a run had none.
+    fewest = ["unlearning.most_rounds=1", "trial.unlearning_rates=[1.0]"] * ("07" not in ran)
+    found = costs(run["profile"], hardware, *fewest, notebooks=ran)
     estimated = max(cost.needed for cost in found if cost.what == "memory") / 1e9
     assert run["peak_gb"] <= estimated <= 1.5 * run["peak_gb"]
 
