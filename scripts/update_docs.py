@@ -21,7 +21,7 @@ PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in DOCS))
 _PUBLISHED = {path.parent.name for path in published_records()}
 ALL_PROFILES = [name for name in ("replication", "replication-gpt2", "demo") if name in _PUBLISHED]
 PROFILES = [name for name in ALL_PROFILES if name != "replication-gpt2"]
-SMALL = "replication-small"  # notebooks 00 and 09 alone
+WITH_SMALL = [*ALL_PROFILES, "replication-small"]  # which has notebooks 00 and 09 alone
 ATTACKED = [p for p in PROFILES if (ROOT / "results" / p / "tables" / "worst_case.csv").is_file()]
 COMPARED: tuple[str, ...] = (
     "none",
@@ -303,7 +303,7 @@ def set_up() -> str:
 
 def leak_controls() -> str:
     rows = []
-    for profile in [*ALL_PROFILES, SMALL]:
+    for profile in WITH_SMALL:
         rate = "{leak_pct:.2f}% ({leak_lo_pct:.2f} to {leak_hi_pct:.2f})"
         rates = [rate.format(**row) for row in table(profile, "baseline").to_dict("records")]
         dropping = table(profile, "early_dropping").iloc[0]
@@ -334,8 +334,7 @@ def claim_map() -> str:
 
 
 def published_figures() -> str:
-    profiles = [*ALL_PROFILES, SMALL]
-    ranges = pd.concat(check.allowed(ROOT / "results" / p).assign(profile=p) for p in profiles)
+    ranges = pd.concat(check.allowed(ROOT / "results" / p).assign(profile=p) for p in WITH_SMALL)
     return str(ranges.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 
@@ -368,7 +367,7 @@ def costs() -> str:
             "machine": "{name}, {precision}".format(**run["hardware"]),
         }
 
-    return side_by_side([*ALL_PROFILES, SMALL], measured)
+    return side_by_side(WITH_SMALL, measured)
 
 
 def benchmarks() -> str:
