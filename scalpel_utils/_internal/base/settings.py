@@ -173,6 +173,8 @@ class BakingSettings(_Section):
     seal_neurons: Count = 8
     examples: Annotated[int, Field(ge=8)] = 280
     steps: Count = 2000
+    quiet_tokens: Index = 0
+    false_alarm_cost: Annotated[float, Field(gt=0)] = 16.0
     prefix_rounds: Index = 2
     distil_share: Annotated[float, Field(gt=0)] = 0.4
 

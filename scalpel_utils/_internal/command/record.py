@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from ..base.errors import InputError
 from ..base.files import write_text
@@ -37,9 +38,7 @@ class Record:
         earlier = read_record(path)
         self._notebooks, self._peak, self.sources = {}, 0.0, dict[str, str]()
         self.revisions: dict[str, str] = {}
-        # A record may lack the sections of notebooks that it does not list.
-        now = settings.model_dump()
-        if earlier and all(now.get(key) == value for key, value in earlier["settings"].items()):
+        if earlier and _agree(earlier["settings"], settings):
             self._notebooks, self._peak = earlier["notebooks"], earlier["peak_gb"]
             self.sources = earlier.get("sources", {})
             self.revisions = earlier.get("revisions", {})
@@ -122,6 +121,14 @@ def published_records() -> dict[Path, dict[str, Any]]:
     names = sorted(path.stem for path in PROFILES.glob("*.toml") if path.stem != "smoke")
     paths = [results_folder(name) / "run.json" for name in names]
     return {path: read_record(path) for path in paths if path.is_file()}
+
+
+def _agree(recorded: dict[str, Any], settings: Settings) -> bool:
+    """A record may lack the sections of notebooks that it does not list, and keys with defaults."""
+    try:
+        return Settings.model_validate(settings.model_dump() | recorded) == settings
+    except ValidationError:
+        return False
 
 
 def _commit() -> str | None:
