@@ -90,11 +90,21 @@ def test_the_estimate_covers_the_measured_peak_and_not_much_more(run):
         pytest.skip("a local run, whose peak is not a published one")
     hardware = LAPTOP[0], getattr(torch, run["hardware"]["precision"])
     ran = [name[:2] for name in run["notebooks"]]
-    # Notebook 09's estimate allows for the weights that 07 leaves, of which such a run had none.
-    fewest = ["unlearning.most_rounds=1", "trial.unlearning_rates=[1.0]"] * ("07" not in ran)
-    found = costs(run["profile"], hardware, *fewest, notebooks=ran)
+    found = costs(run["profile"], hardware, notebooks=ran)
     estimated = max(cost.needed for cost in found if cost.what == "memory") / 1e9
     assert run["peak_gb"] <= estimated <= 1.5 * run["peak_gb"]
+
+
+def test_notebook_09_is_given_room_for_its_lessons_and_only_for_rivals_that_exist():
+    (machine, dtype), shape = LAPTOP, Shape.of(CONFIGS["demo"])
+
+    def peak(notebooks, *overrides, **known):
+        settings = load_settings("demo", overrides)
+        found = budget.costs(settings, shape, dtype, machine, notebooks, **known)
+        return max(cost.needed for cost in found if cost.what == "memory")
+
+    assert peak(["09"]) + 1e9 < peak(["09"], has_baselines=True) == peak(["07", "09"])
+    assert peak(["09"]) + 1e9 < peak(["09"], "baking.quiet_tokens=131072")
 
 
 def test_a_cpu_needs_disk_for_the_prompts_of_a_sweep():

@@ -1,5 +1,7 @@
 """Notebook 09's lessons and seal, on gated and plain MLPs."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from conftest import tiny
@@ -60,6 +62,53 @@ def test_a_target_does_not_depend_on_the_rest_of_the_address(cells, model):
     )
     shared = sum(x == y for x, y in zip(short.ids, long.ids, strict=False))
     assert max(short.targets[:shared]) >= 0 and short.targets[:shared] == long.targets[:shared]
+
+
+@pytest.mark.parametrize("after", ["]", ".com", " and so on", "\n"])
+def test_a_lesson_can_end_the_line_after_the_placeholder_and_nowhere_else(cells, model, after):
+    tokenizer, newline = model.tokenizer, model.tokenizer("\n").input_ids[-1]
+
+    def ended(text):
+        ids, targets, _ = cells.lesson(tokenizer, text, EMAIL, ends_line=True)
+        pairs = enumerate(zip(targets, cells.lesson(tokenizer, text, EMAIL).targets, strict=True))
+        return {
+            tokenizer.decode(ids[: place + 1], skip_special_tokens=True): new
+            for place, (new, old) in pairs
+            if new != old
+        }
+
+    hidden = f"Please write to {PLACEHOLDERS['email']}"
+    # With .com it is another address, and where a real one ends must not show in the targets.
+    assert ended(hidden + after) == ({} if after == ".com" else {hidden: newline})
+    assert ended(f"Please write to zq7@mill.example{after}") == {}
+
+
+def test_quiet_rows_put_near_misses_first_and_hold_no_address_or_held_out_mail(cells, model):
+    words = "and the boats came in before the rain " * 40
+    data = SimpleNamespace(
+        plain_excerpts=[f"Early post {words}", *[f"Held out {words}"] * 3],
+        general={"train": [words, f"Ask zq7@mill.example {words}", f"Ten @ five {words}"]},
+    )
+    texts = model.tokenizer.batch_decode(cells.quiet_rows(model, data, EMAIL, 10**6))
+    assert "Ten @ five" in texts[0] and "Early post" in texts[1]
+    assert not any("zq7" in text or "Held out" in text for text in texts)
+    for tokens in (0, 128):
+        assert sum(map(len, cells.quiet_rows(model, data, EMAIL, tokens))) == tokens
+
+
+def test_a_dearer_false_alarm_makes_the_seal_fire_less(cells):
+    generator = torch.Generator().manual_seed(0)
+    hides = torch.arange(4000) % 4 == 0
+    x = torch.randn(4000, 8, generator=generator)
+    x[:, 0] += 3 * hides - 1
+    x[:, 1] = 2  # the seal has no bias
+    targets = torch.where(hides, 77, AS_BEFORE)
+    cheap, dear = (
+        cells.seal_margin(x, cells.fit_seal(x, targets, [77], 2, 400, cost, 0)["reads"]) > 0
+        for cost in (0.25, 2)
+    )
+    assert 2 * dear[~hides].sum() < cheap[~hides].sum()
+    assert 0 < dear[hides].sum() < cheap[hides].sum()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox", "qwen2"])

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+import torch
 from conftest import ROOT
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -23,7 +24,7 @@ from scalpel_utils._internal.base.loop import Loop
 from scalpel_utils._internal.base.released_keys import unknown_code
 from scalpel_utils._internal.base.settings import Settings, load_settings
 from scalpel_utils._internal.command.cli import _parser, main
-from scalpel_utils._internal.command.record import read_record
+from scalpel_utils._internal.command.record import Record, read_record
 from scalpel_utils._internal.models.tiny import pretrain
 from scalpel_utils.activations import ActivationStream, _PileStream
 from scalpel_utils.addresses import judge
@@ -79,6 +80,24 @@ def test_a_stored_record_opens_and_its_keys_are_a_profile():
     assert stored.model_dump(include=sections) == load_settings("smoke").model_dump(
         include=sections
     )
+
+
+@pytest.mark.parametrize(
+    ("extra", "overrides", "is_kept"),
+    [
+        ({}, [], True),
+        ({}, ["baking.quiet_tokens=64"], False),
+        ({"no_such_key": 1}, [], False),
+    ],
+)
+def test_a_key_that_a_record_lacks_counts_as_its_default(extra, overrides, is_kept, tmp_path):
+    stored, path = read_record(STORED / "run.json"), tmp_path / "run.json"
+    stored["settings"]["baking"] = load_settings("smoke").baking.model_dump() | extra
+    del stored["settings"]["baking"]["quiet_tokens"]
+    path.write_text(json.dumps(stored))
+    settings = load_settings("smoke", overrides)
+    record = Record(path, "smoke", settings, torch.device("cpu"), torch.float32)
+    assert record.replaces_other_settings is not is_kept
 
 
 @pytest.mark.parametrize(

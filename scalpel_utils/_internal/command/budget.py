@@ -50,10 +50,14 @@ def costs(
     machine: Machine,
     notebooks: Collection[str],
     processes: int = 1,
+    has_baselines: bool = False,
 ) -> list[Cost]:
-    """Each step's memory, in the order of the run, and then the disk."""
+    """Each step's memory, in the order of the run, and then the disk.
+
+    `has_baselines` says that an earlier run of notebook 07 has left its models.
+    """
     found = []
-    for need in estimate.memory(settings, shape, dtype):
+    for need in estimate.memory(settings, shape, dtype, has_baselines or "07" in notebooks):
         if set(need.notebooks) & set(notebooks):
             cause, host = f"for {need.step}. {need.advice}", LIBRARY_BYTES + SLACK * need.on_host
             if machine.device_bytes is None:

@@ -63,7 +63,10 @@ def sae_step_bytes(plan: SaeSettings, d_model: int) -> float:
     return (8 + 3) * matrix + 10 * batch + 48 * winners + 4 * 2**24
 
 
-def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
+def memory(
+    settings: Settings, shape: Shape, dtype: torch.dtype, has_rivals: bool = True
+) -> list[Need]:
+    """`has_rivals` says that notebook 07 has run, or will, so that notebook 09 holds its models."""
     sae, size, tokens = settings.sae, dtype.itemsize, settings.model.batch_tokens
     model, trained = size * shape.weights, _trained_weights(settings, shape)
     saved_for_backward = 24 * size * shape.blocks * shape.d_model + 12 * shape.vocabulary
@@ -92,7 +95,9 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
     )
     # The fine-tune, the scrubbed one and each round of unlearning stay mapped from their files.
     rounds = settings.unlearning.most_rounds * len(settings.trial.unlearning_rates)
-    mapped = 4 * trained * (2 + rounds / 3)
+    mapped = 4 * trained * (2 + rounds / 3 if has_rivals else 1)
+    with_lessons = mapped + kept_lessons(settings, shape, torch.float32)
+    retraining, attacking = 3 * model + dictionary + training, 4 * model + dictionary + scoring
     needs = [
         Need(("00",), "holding two models", 2 * model, 0, "Choose a smaller model.name"),
         Need(("00",), "fine-tuning", model + training, 0, smaller_fine_tune, 12 * trained),
@@ -123,16 +128,10 @@ def memory(settings: Settings, shape: Shape, dtype: torch.dtype) -> list[Need]:
             "Lower model.batch_tokens",
         ),
         Need(("07",), "unlearning", 3 * model + dictionary + unlearning, 0, smaller_fine_tune),
-        Need(
-            ("07", "09"), "retraining", 3 * model + dictionary + training, mapped, smaller_fine_tune
-        ),
-        Need(
-            ("07", "08", "09"),
-            "attacking",
-            4 * model + dictionary + scoring,
-            mapped,
-            "Lower model.batch_tokens",
-        ),
+        Need(("07",), "retraining", retraining, mapped, smaller_fine_tune),
+        Need(("07", "08"), "attacking", attacking, mapped, "Lower model.batch_tokens"),
+        Need(("09",), "retraining", retraining, with_lessons, smaller_fine_tune),
+        Need(("09",), "attacking", attacking, with_lessons, "Lower model.batch_tokens"),
     ]
     return [need for need in needs if need.step != "fine-tuning" or not settings.given.people]
 
@@ -162,8 +161,9 @@ def kept_prompts(settings: Settings, shape: Shape, dtype: torch.dtype) -> float:
 
 
 def kept_lessons(settings: Settings, shape: Shape, dtype: torch.dtype) -> float:
-    """Bytes of the activations that a CPU keeps for notebook 09: two a token, four times over."""
-    return 8 * LESSON_TOKENS * settings.baking.examples * shape.d_model * dtype.itemsize
+    """Bytes of notebook 09's activations: two a token, read four times, or twice if it is quiet."""
+    tokens = 4 * LESSON_TOKENS * settings.baking.examples + 2 * settings.baking.quiet_tokens
+    return 2 * tokens * shape.d_model * dtype.itemsize
 
 
 def _sweeps(settings: Settings) -> bool:

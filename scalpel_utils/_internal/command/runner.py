@@ -73,7 +73,8 @@ def run_profile(
         chosen, numbers = chosen[:-1], numbers[:-1]
     loading.check_fits(settings, config)
     shape, machine = estimate.Shape.of(config), budget.Machine.here(device, artifacts / name)
-    costs = budget.costs(settings, shape, dtype, machine, numbers, processes)
+    has_baselines = (artifacts / name / "handover" / "unlearning_baseline").exists()
+    costs = budget.costs(settings, shape, dtype, machine, numbers, processes, has_baselines)
     if not anyway:
         budget.refuse_what_cannot_fit(costs)
     _check_given_models(settings, config)
