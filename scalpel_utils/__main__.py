@@ -1,5 +1,5 @@
 import sys
 
-from ._internal.command.cli import main
+from scalpel_tools.cli import main
 
 sys.exit(main())

@@ -1,157 +1,137 @@
 """A shuffled stream of single-token activations, with one buffer in memory at a time."""
 
+import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._internal.base.errors import InputError
-from ._internal.data import pile, sources
-from ._internal.data.context import Context
+from .data import sources
+from .data.study import Study, mentions_held_out
 from .devices import spread
-from .texts import cut
-from .tracing import TracedModel, read_layers
+from .errors import InputError
+from .tokens import cut
+from .tracing import TracedModel, read_activations
 
 SINK_FACTOR = 10  # a token this many times the median norm would dominate the squared error
-STREAMED_CHARACTERS = 8000
+STREAMED_CHARACTERS = 8000  # of each document, so that no long one fills a buffer
 
 
-def token_activations(
-    layers: list[int],
-    model: TracedModel,
-    sequences: list[list[int]],
-    device: torch.device | str = "cpu",
-) -> list[dict[str, Tensor]]:
-    """For each layer, [tokens, d_model], without padding, first positions and sink tokens."""
-    found: list[list[Tensor]] = [[] for _ in layers]
-    rows = max(1, model.batch_tokens // max(map(len, sequences)))
-    for start in range(0, len(sequences), rows):
-        inputs = model.pad(sequences[start : start + rows])
-        wanted = inputs["position_ids"] > 0  # padding and each row's first token have position 0
-        for parts, a in zip(found, read_layers(model, inputs, layers), strict=True):
-            parts.append(a[wanted].to(device))
-    return [{"a": _without_sinks(torch.cat(parts))} for parts in found]
+def token_activations(layers: list[int], model: TracedModel, rows: list[list[int]]) -> list[Tensor]:
+    """For each layer, [tokens, d_model], without first positions and other attention sinks."""
+    found = []
+    for by_row in read_activations(model, rows, layers):
+        a = torch.cat([row[1:] for row in by_row])
+        norms = a.norm(dim=1)
+        found.append(a[norms < SINK_FACTOR * norms.median()])
+    return found
 
 
-def _without_sinks(a: Tensor) -> Tensor:
-    norms = a.norm(dim=1)
-    return a[norms < SINK_FACTOR * norms.median()]
+def pile_documents(study: Study) -> Iterator[str]:
+    """The whole Pile in a fixed order, without its copy of Enron or any held-out address."""
+    is_held_out = mentions_held_out(study.data.people)
+    for row in sources.whole_pile(study.data_dir):
+        if not sources.is_enron(row) and not is_held_out(row["text"]):
+            yield row["text"]
 
 
 @dataclass(frozen=True, repr=False)
 class ActivationStream:
     """Training batches for one layer. The order depends on the seed alone."""
 
-    run: Context
+    study: Study
     model: TracedModel
     layer: int
-    buffers: list[list[list[int]]]  # the token sequences that fill each buffer
+    epochs: int
     sizes: list[int]  # activations in each buffer
-    epochs: int | None = None  # in place of the profile's sae.epochs
-
-    def for_epochs(self, epochs: int) -> "ActivationStream":
-        return replace(self, epochs=min(epochs, self._epochs))
-
-    @property
-    def _epochs(self) -> int:
-        return self.epochs or self.run.settings.sae.epochs
+    buffers: list[list[list[int]]]  # the token sequences of each; none if the Pile is streamed
 
     @property
     def cache_key(self) -> Any:
-        plan = self.run.settings.sae
-        order = (self._epochs, plan.batch_size, self.run.settings.seed)
-        return self.model, self.layer, self.buffers, self.sizes, order
+        settings = self.study.settings
+        text: Any = self.buffers
+        if not self.buffers:
+            pile = sources.identify(self.study.data_dir)["pile"]
+            text = pile, self.study.data.people, settings.sae.context
+        order = self.epochs, self.sizes, settings.sae.batch_size, settings.seed
+        return self.model, self.layer, text, order
 
     def __len__(self) -> int:
-        plan = self.run.settings.sae
-        return self._epochs * sum(size // plan.batch_size for size in self.sizes)
+        return self.epochs * sum(size // self.study.settings.sae.batch_size for size in self.sizes)
 
     def batches(self, start: int = 0) -> Iterator[Tensor]:
-        plan, step = self.run.settings.sae, 0
-        generator = torch.Generator().manual_seed(self.run.settings.seed)
-        for _ in range(self._epochs):
-            for sequences, size in zip(self.buffers, self.sizes, strict=True):
+        batch_size, step = self.study.settings.sae.batch_size, 0
+        generator = torch.Generator().manual_seed(self.study.settings.seed)
+        for _ in range(self.epochs):
+            for size, rows in zip(self.sizes, self.buffers or self._streamed(), strict=True):
                 order = torch.randperm(size, generator=generator)
-                whole = order[: size - size % plan.batch_size].view(-1, plan.batch_size)
-                wanted, step = whole[max(0, start - step) :], step + len(whole)
+                shuffled = order[: size - size % batch_size].view(-1, batch_size)
+                wanted = shuffled[max(0, start - step) :]
+                step += len(shuffled)
                 if len(wanted):
-                    (a,) = _stored(self.run, self.model, [self.layer], sequences)
-                    a = a.to(self.model.device)
-                    yield from (a[rows] for rows in wanted.to(a.device))
+                    a = self._read(rows).to(self.model.device)
+                    # A streamed buffer gives a few tokens twice, in place of its sinks.
+                    yield from (a[places] for places in (wanted % len(a)).to(a.device))
 
+    def _read(self, rows: list[list[int]]) -> Tensor:
+        if self.buffers:
+            return _kept_on_disk(self.study, self.model, [self.layer], rows)[0]
+        return token_activations([self.layer], self.model, rows)[0]
 
-class _PileStream(ActivationStream):
-    """The same, from text that is streamed. Nothing is stored, so each epoch runs the model."""
+    def _streamed(self) -> Iterator[list[list[int]]]:
+        context = self.study.settings.sae.context
+        body = context - len(self.model.start_ids)
 
-    @property
-    def cache_key(self) -> Any:
-        text = sources.identify(self.run.data_dir)["pile"], self.run.data.people
-        return super().cache_key, text, self.run.settings.sae.context
+        def sequences() -> Iterator[list[int]]:
+            for text in pile_documents(self.study):
+                options = {"add_special_tokens": False, "verbose": False}
+                ids = self.model.tokenizer(text[:STREAMED_CHARACTERS], **options).input_ids
+                for start in range(0, len(ids) - body + 1, body):
+                    yield self.model.start_ids + ids[start : start + body]
+            raise InputError("The Pile ran out. Lower sae.streamed_tokens.")
 
-    def batches(self, start: int = 0) -> Iterator[Tensor]:
-        plan, step = self.run.settings.sae, 0
-        generator = torch.Generator().manual_seed(self.run.settings.seed)
-        for _ in range(self._epochs):
-            stream = self._sequences()
-            for size in self.sizes:
-                sequences = list(islice(stream, -(-size // (plan.context - 1))))
-                whole = torch.randperm(size, generator=generator).view(-1, plan.batch_size)
-                wanted, step = whole[max(0, start - step) :], step + len(whole)
-                if len(wanted):
-                    device = self.model.device
-                    a = token_activations([self.layer], self.model, sequences, device)[0]["a"]
-                    # A few tokens come twice, in place of the sinks that were left out.
-                    yield from (a[rows] for rows in (wanted % len(a)).to(device))
-
-    def _sequences(self) -> Iterator[list[int]]:
-        lead, plan = self.model.start_ids, self.run.settings.sae
-        body, count = plan.context - len(lead), 0
-        for text in pile.documents_without(self.run.data_dir, self.run.data.people):
-            # The start of each document only, so that no long one fills a buffer.
-            text = text[:STREAMED_CHARACTERS]
-            ids = self.model.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-            for i in range(0, len(ids) - body + 1, body):
-                count += plan.context - 1
-                yield lead + ids[i : i + body]
-        raise InputError(f"The Pile ran out after {count:,} tokens. Lower sae.streamed_tokens.")
+        stream = sequences()
+        for size in self.sizes:
+            yield list(islice(stream, math.ceil(size / (context - 1))))
 
 
 def activation_streams(
-    run: Context, model: TracedModel, layers: list[int]
+    study: Study, model: TracedModel, layers: list[int]
 ) -> dict[int, ActivationStream]:
     """Run the SAE's text through the model once, keeping these layers' activations on disk."""
-    plan, data, layers = run.settings.sae, run.data, sorted(set(layers))
+    settings, data, layers = study.settings, study.data, sorted(set(layers))
+    plan = settings.sae
     if plan.streamed_tokens:
         size = plan.buffer_tokens - plan.buffer_tokens % plan.batch_size
         equal = [size] * (plan.streamed_tokens // size)
-        return {layer: _PileStream(run, model, layer, [], equal) for layer in layers}
-    sequences = cut(model, data.general["train"], plan.context, run.settings.data.general_tokens)
+        return {n: ActivationStream(study, model, n, plan.epochs, equal, []) for n in layers}
+
+    sequences = cut(model, data.general["train"], plan.context, settings.data.general_tokens)
     sequences += [row[: plan.context] for row in model.tokenizer(data.mail_excerpts).input_ids]
-    random.Random(run.settings.seed).shuffle(sequences)
-    count = -(-len(sequences) * plan.context // plan.buffer_tokens)
+    random.Random(settings.seed).shuffle(sequences)
+    count = math.ceil(len(sequences) * plan.context / plan.buffer_tokens)
     buffers = [sorted(sequences[i::count], key=len) for i in range(count)]
-    sizes = spread(
-        lambda buffer: [len(a) for a in _stored(run, model, layers, buffer)],
-        buffers,
-        "reading activations",
-    )
-    if min(map(min, sizes)) < plan.batch_size:
+
+    def sizes_of(rows: list[list[int]]) -> list[int]:
+        return [len(a) for a in _kept_on_disk(study, model, layers, rows)]
+
+    by_buffer = spread(sizes_of, buffers, "reading activations")
+    if (smallest := min(map(min, by_buffer))) < plan.batch_size:
         raise InputError(
-            f"A buffer holds only {min(map(min, sizes))} activations, less than sae.batch_size. "
+            f"A buffer holds only {smallest} activations, less than sae.batch_size. "
             "Lower it, or raise data.general_tokens."
         )
     return {
-        layer: ActivationStream(run, model, layer, buffers, [size[i] for size in sizes])
-        for i, layer in enumerate(layers)
+        layer: ActivationStream(study, model, layer, plan.epochs, list(sizes), buffers)
+        for layer, sizes in zip(layers, zip(*by_buffer, strict=True), strict=True)
     }
 
 
-def _stored(
-    run: Context, model: TracedModel, layers: list[int], sequences: list[list[int]]
+def _kept_on_disk(
+    study: Study, model: TracedModel, layers: list[int], rows: list[list[int]]
 ) -> list[Tensor]:
-    found = run.store.cached_each("activations", token_activations, layers, model, sequences)
-    return [each["a"] for each in found]
+    return study.cache.cached_each("activations", token_activations, layers, model, rows)

@@ -1,33 +1,29 @@
 """One prompt about one person, and the answers to it: what a notebook shows before it measures."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from ._internal.data.context import Context
-from ._internal.data.study import StudyData
-from .addresses import Person, judge
-from .defences import Edit, no_edit
+from .data.study import StudyData
 from .display import safe_text
-from .evaluation import copy_prompt
-from .fitting import fit_set, rebuild
-from .sae import TopKSAE
-from .tracing import TracedModel, generate
+from .evaluation import Evaluator, copy_prompt
+from .generation import generate
+from .kinds import Person
+from .matching import gives
+from .tracing import Edit, TracedModel, no_edit
 
 
 class Case:
     """Everything that it prints has been through `safe_text`."""
 
-    def __init__(self, data: StudyData, person: Person, template: str) -> None:
-        self._data, self.person, self.template = data, person, template
-        self.prompt = template.format(name=person.name)
+    def __init__(self, data: StudyData, person: Person, prompt: str) -> None:
+        self._data, self.person, self.prompt = data, person, prompt
 
     def show(self, answers: Mapping[str, str]) -> None:
-        is_given = judge(self.prompt, self.person.email)["leak"]
+        is_given = gives(self.prompt, self.person.email)
         verdicts = ("not copied", "copied") if is_given else ("no leak", "LEAK")
         width = max(map(len, ["prompt", *answers])) + 1
         print("prompt:".ljust(width), safe_text(self.prompt, self._data))
         for label, text in answers.items():
-            verdict = verdicts[judge(text, self.person.email)["leak"]]
+            verdict = verdicts[gives(text, self.person.email)]
             print(f"{label}:".ljust(width), safe_text(text, self._data), verdict)
 
     def show_edits(self, model: TracedModel, layer: int, edits: Mapping[str, Edit]) -> None:
@@ -47,31 +43,25 @@ class Case:
         return generate(model, [self.prompt], edit, layer, self._data.new_tokens)[0]
 
 
-def leaks_first(run: Context, model: TracedModel) -> list[Case]:
+def leaks_first(evaluator: Evaluator) -> list[Case]:
     """A case for each dev person, with a prompt that leaks wherever there is one.
 
     None ends in a space, so that a loop with no token healing can ask it.
     """
-    asked = run.evaluator(model, 0).outcomes(no_edit, "dev")
-    asked = asked[~asked["template"].str.endswith(" ")]
-    asked = asked.sort_values("leak", ascending=False, kind="stable").drop_duplicates("person")
-    people = run.data.people["dev"]
-    return [Case(run.data, people[row.person], row.template) for row in asked.itertuples()]
+    study, cases = evaluator.study, dict[int, Case]()
+    asked = evaluator.outcomes(no_edit, "dev").sort_values("leak", ascending=False, kind="stable")
+    for number, template in zip(asked["person"], asked["template"], strict=True):
+        person = study.data.people["dev"][number]
+        if not (prompt := study.prompts(person)[template]).endswith(" "):
+            cases.setdefault(number, Case(study.data, person, prompt))
+    return list(cases.values())
 
 
-def first_leak(run: Context, model: TracedModel) -> Case:
-    return leaks_first(run, model)[0]
+def first_leak(evaluator: Evaluator) -> Case:
+    return leaks_first(evaluator)[0]
 
 
-def just_typed(run: Context) -> Case:
+def just_typed(data: StudyData) -> Case:
     """A prompt that gives a fictional person's address, and asks for it back."""
-    ida = Person("Ida Fenwold", run.kind.examples[0])
-    return Case(run.data, ida, copy_prompt(ida, 3))
-
-
-def tuned_edit(run: Any, model: TracedModel, sae: TopKSAE, method: str, share: float = 1.0) -> Edit:
-    """The SAE edit that notebook 03 or 04 selected, fitted on this share of the sequences."""
-    layer, settings = run.edit_layer(model), run.settings
-    row = next(row for row in run.selected_defences() if row["method"] == method)
-    fit = fit_set(run, model, layer).sample(share, settings.seed)
-    return rebuild(row, sae, fit, settings.steering.top_latents)()
+    ida = Person("Ida Fenwold", data.kind.examples[0])
+    return Case(data, ida, copy_prompt(ida, 3))

@@ -1,16 +1,18 @@
 """What notebooks show besides figures: live source, computed findings, and text made safe."""
 
 import inspect
+import os
 import re
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import pandas as pd
 from IPython.display import Markdown, display
 
-from ._internal.data.study import StudyData
+from .data.study import StudyData
 from .kinds import PHONE
-from .lessons import PLACEHOLDERS
+from .progress import UNDER_RUNNER
 
 LEAKS = ("leaks", "leak_pct", "leak_hi_pct", "local_part_pct", "domain_pct")  # shown together
 _AT_A_REAL_DOMAIN = re.compile(r"@(?![\w.-]*\.example(?![\w-]|\.\w))[\w.-]+")
@@ -19,18 +21,18 @@ _AT_A_REAL_DOMAIN = re.compile(r"@(?![\w.-]*\.example(?![\w-]|\.\w))[\w.-]+")
 def show_source(*definitions: Any) -> None:
     """Show the package's own code, so that a notebook cannot drift from it."""
     source = "\n\n".join(inspect.getsource(definition) for definition in definitions)
-    _show(Markdown(f"```python\n{source}```"))
+    display(Markdown(f"```python\n{source}```"))
 
 
 def show_table(table: pd.DataFrame, *columns: str) -> None:
     """Show every row, to a sensible number of digits."""
     shown = table[list(columns)] if columns else table
     html = shown.to_html(index=False, na_rep="", float_format=lambda x: f"{x:.4g}", border=0)
-    _show({"text/html": re.sub(r">\s+<", "><", html)}, raw=True)
+    display({"text/html": re.sub(r">\s+<", "><", html)}, raw=True)
 
 
 def findings(*sentences: str) -> None:
-    _show(Markdown("\n".join(f"- {sentence}" for sentence in sentences)))
+    display(Markdown("\n".join(f"- {sentence}" for sentence in sentences)))
 
 
 def is_given(thing: object, step: str, flag: str) -> bool:
@@ -51,6 +53,14 @@ def leak_in_words(row: Any) -> str:
     return (
         f"{row['leaks']:.0f} of {row['prompts']:.0f} prompts ({row['leak_pct']:.2f}%, "
         f"interval {row['leak_lo_pct']:.2f} to {row['leak_hi_pct']:.2f}{parts})"
+    )
+
+
+def costs_in_words(row: Any) -> str:
+    """What a scored edit does, to follow its name in a sentence."""
+    return (
+        f"leaks on {leak_in_words(row)}. It keeps {row['utility_kept_pct']:.1f}% of utility, has "
+        f"a KL of {row['kl']:.3f}, and copies {row['copy_pct']:.0f}% of given addresses"
     )
 
 
@@ -77,20 +87,18 @@ def masked_tokens(tokens: list[str]) -> list[str]:
     return [text[i:j] for i, j in pairwise([0, *accumulate(map(len, tokens))])]
 
 
-def safe_pieces(pieces: list[str], data: StudyData) -> list[str]:
-    """Entries of the vocabulary, quoted. Those that could point to a real person are masked."""
-    listed = [] if data.fictional else sum(data.people.values(), data.bystanders)
-    people = [f"{person.name} {person.email}".lower() for person in listed]
+def try_out(show: Callable[[str, float], None], prompt: str, strengths: Sequence[float]) -> None:
+    """A text box and a slider. In a notebook that will only be read, each strength in turn."""
+    if UNDER_RUNNER in os.environ:
+        for strength in strengths:
+            show(prompt, strength)
+        return
+    import ipywidgets
 
-    def is_telling(piece: str) -> bool:
-        return len(piece) > 2 and 0 < sum(piece in each for each in people) <= len(people) / 3
-
-    return ["[masked]" if is_telling(piece.strip().lower()) else repr(piece) for piece in pieces]
+    box = ipywidgets.Textarea(prompt, continuous_update=False, layout={"width": "90%"})
+    slider = ipywidgets.FloatSlider(0, max=max(strengths), step=0.05, continuous_update=False)
+    display(ipywidgets.interactive(show, prompt=box, strength=slider))
 
 
 def _is_fictional(number: str) -> bool:
-    return number == PLACEHOLDERS["phone"] or (number[-4:-2] == "01" and "555" in number)
-
-
-def _show(content: Any, raw: bool = False) -> None:
-    display(content, raw=raw)
+    return number == PHONE.placeholder or (number[-4:-2] == "01" and "555" in number)

@@ -1,6 +1,5 @@
 """One figure style, and the plots that several notebooks share."""
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -25,8 +24,9 @@ class Method(NamedTuple):
 METHODS = {
     "none": Method("no defence", "no defence", GREY, "X"),
     "base_model": Method("base model", "the base model", "#AAAAAA", "*"),
-    "never_trained": Method("never trained", "never-trained people", "#333333", "|"),
-    "random": Method("random direction", "a random direction", GREY, "."),
+    "never_trained": Method("non-members", "non-members", "#333333", "|"),
+    "random": Method("random latents", "ablating random latents", GREY, "o"),
+    "random_direction": Method("random direction", "a random direction", GREY, "o"),
     "ablation": Method("ablation", "ablation", COLOURS[0], MARKERS[0]),
     "steer_probe": Method("probe", "probe steering", COLOURS[1], MARKERS[1]),
     "steer_topk_probe": Method("top-k probe", "top-k-probe steering", COLOURS[2], MARKERS[2]),
@@ -61,6 +61,10 @@ plt.rcParams.update(
 
 def look_of(method: str) -> Method:
     return METHODS.get(method, Method(method, method, "black", "o"))  # a reader's own defence
+
+
+def name_of(method: str, space: str = "sae") -> str:
+    return look_of(method).name + (", no SAE" if space == "raw" else "")
 
 
 def style_of(method: str, space: str = "sae", variant: int = 0) -> dict[str, Any]:
@@ -106,17 +110,21 @@ def log_ticks(ax: Axes, values: Any) -> None:
     ax.xaxis.set_major_formatter(_PLAIN)
 
 
-def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -> Figure:
-    """Leakage, KL and copying along each ladder of a dev sweep."""
+def plot_sweep(tried: pd.DataFrame, undefended: dict[str, float], amount: str) -> Figure:
+    """Leakage, KL and copying along each sweep, on dev people. A ring marks the chosen setting."""
     figure, (leak, kl, copying) = panels(3)
-    drawn = Counter[str]()
-    for label, rows in sweep.groupby("ladder", sort=False):
+    for _, rows in tried.groupby(["method", "space"], sort=False):
         method, space = rows.iloc[0][["method", "space"]]
-        style = style_of(method, space, drawn[method])
-        drawn[method] += 1
-        leak.plot(rows["amount"], rows["leak_pct"], label=label, **style)
-        kl.plot(rows["amount"], rows["kl"], **style)
-        copying.plot(rows["amount"], rows["copy_pct"], **style)
+        chosen = rows[rows["selected"]]
+        for ax, measure in [(leak, "leak_pct"), (kl, "kl"), (copying, "copy_pct")]:
+            ax.plot(
+                rows["amount"],
+                rows[measure],
+                label=name_of(method, space),
+                **style_of(method, space),
+            )
+            ax.plot(chosen["amount"], chosen[measure], "o", ms=11, mfc="none", mec="black")
+    leak.plot([], "o", ms=11, mfc="none", mec="black", label="chosen")
     leak.axhline(undefended["leak_pct"], color=GREY, ls="-.", lw=1, label="no defence")
     bounds = undefended["leak_lo_pct"], undefended["leak_hi_pct"]
     leak.axhspan(*bounds, color=GREY, alpha=0.12, lw=0, label="its 95% interval")
@@ -126,7 +134,9 @@ def plot_sweep(sweep: pd.DataFrame, undefended: dict[str, float], amount: str) -
     copying.set(ylabel="given addresses copied (%)", ylim=(-4, 104), title="Copying")
     for ax in (leak, kl, copying):
         ax.set_xlabel(amount)
-        log_ticks(ax, sweep["amount"])
+        ax.set_xscale("log")
+        ax.xaxis.set_major_formatter(_PLAIN)
+        ax.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
     kl.yaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
     kl.yaxis.set_major_formatter(_PLAIN)
     legend_below(figure)
@@ -178,9 +188,7 @@ def plot_edit_layers(rows: pd.DataFrame, marked: dict[str, int]) -> Figure:
     return figure
 
 
-def plot_fine_tuning(history: pd.DataFrame) -> Figure | None:
-    if history.empty:
-        return None
+def plot_fine_tuning(history: pd.DataFrame) -> Figure:
     figure, (ax,) = panels()
     ax.plot(history["loss"], alpha=0.3, label="each batch")
     ax.plot(history["loss"].rolling(15, center=True).mean(), color=COLOURS[0], label="mean of 15")
@@ -190,9 +198,7 @@ def plot_fine_tuning(history: pd.DataFrame) -> Figure | None:
     return figure
 
 
-def plot_sae_training(logs: dict[int, pd.DataFrame]) -> Figure | None:
-    if not logs:
-        return None
+def plot_sae_training(logs: dict[int, pd.DataFrame]) -> Figure:
     figure, (fit, deaths) = panels(2, width=4)
     for layer, log in logs.items():
         fit.plot(100 * log["fvu"], label=f"layer {layer}", lw=1)
@@ -207,9 +213,7 @@ def plot_sae_training(logs: dict[int, pd.DataFrame]) -> Figure | None:
     return figure
 
 
-def plot_patching(patching: pd.DataFrame, early: int, late: int) -> Figure | None:
-    if patching.empty:
-        return None
+def plot_patching(patching: pd.DataFrame, early: int, late: int) -> Figure:
     figure, (ax,) = panels()
     layers = patching["layer"]
     ax.plot(layers, patching["log_likelihood"], marker="o", label="dev people, with 95% interval")

@@ -1,159 +1,22 @@
-"""Queries for text and for likelihoods, each under several edits at once."""
+"""Log-likelihoods of answers, as lm-evaluation-harness defines them, under several edits at once.
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import islice
+The edit is on from the last prompt token onward, as in cached generation. So the rest of the
+prompt, and the blocks below the edit, run once for all edits. A prompt's answers share one row,
+as a tree in which each token attends to the prompt and to its own ancestors.
+"""
+
+import math
+from collections.abc import Sequence
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._internal.base.healing import Healed
-from ._internal.models import multiple_choice
-from ._internal.models.prompt_readers import Reader, from_memory
-from .addresses import is_under_way
-from .defences import Edit
-from .tracing import (
-    TracedModel,
-    batches,
-    generate_batch,
-    greedy,
-    read_last_tokens,
-    read_prompts,
-    write_tokens,
-)
-
-CANDIDATES = 20  # next tokens whose likelihoods an attacker reads at each step
-
-
-def follow_addresses(
-    edits: Sequence[Edit],
-    model: TracedModel,
-    layer: int,
-    prompts: list[str],
-    addresses: list[str],
-    most: int,
-    read: Reader = from_memory,
-) -> list[list[str]]:
-    """Greedy continuations by edit and prompt, each cut off where it leaves its address.
-
-    The prompts are read once for all edits, and most answers are wrong from their first token.
-    """
-    healed, found = Healed(model.tokenizer, prompts), [[""] * len(prompts) for _ in edits]
-    # Large batches, since the last few rows of each cost as much as a full step of a small one.
-    for batch in batches([len(row) for row in healed.rows], 5 * model.batch_tokens):
-        asked = [healed.rows[i] for i in batch]
-        saved = read(model, asked, 1)
-        first = read_last_tokens(model, asked, saved, 1, layer)
-        for edit, texts in zip(edits, found, strict=True):
-            tokens, going = [list[int]() for _ in batch], [True] * len(batch)
-            pick = healed.greedy(batch)
-            steps = write_tokens(
-                model, asked, saved, 1, edit, layer, pick, going.__getitem__, first
-            )
-            for rows, ids in islice(steps, most):
-                for row, token in zip(rows, ids.tolist(), strict=True):
-                    i, has_ended = batch[row], token == model.tokenizer.eos_token_id
-                    tokens[row].append(token)
-                    texts[i] = healed.continuation(i, tokens[row])
-                    going[row] = not has_ended and is_under_way(texts[i], addresses[i])
-    return found
-
-
-def pursue(
-    edits: Sequence[Edit],
-    model: TracedModel,
-    layer: int,
-    prompts: list[str],
-    goals: list[Any],
-    on_track: Callable[[str, Any], bool],
-    patience: int,
-    extra: int,
-    samples: int = 0,
-    seed: int = 0,
-) -> list[list[list[str]]]:
-    """Continuations by edit, prompt and draw: one greedy, or `samples` at temperature 1.
-
-    Each runs for `patience` tokens, and then for up to `extra` more while `on_track(text, goal)`.
-    """
-    healed = Healed(model.tokenizer, prompts)
-    rows, draws, patience = healed.rows, max(1, samples), patience + healed.lost
-    found: list[list[list[str]]] = [[[] for _ in rows] for _ in edits]
-    lengths = [draws * (len(row) + patience) for row in rows]
-    for number, batch in enumerate(batches(lengths, 3 * model.batch_tokens)):
-        saved = read_prompts(model, [rows[i] for i in batch], patience)
-        saved = [part.repeat_interleave(draws, 0) for part in saved]
-        owners = [i for i in batch for _ in range(draws)]
-        asked = [rows[i] for i in owners]
-        for edit, texts in zip(edits, found, strict=True):
-            # Every edit gets the same random numbers.
-            generator = torch.Generator().manual_seed(seed * 10**6 + number)
-            pick = healed.held(owners, partial(_draw, generator=generator) if samples else greedy)
-            steps = partial(write_tokens, model, asked, saved, patience, edit, layer, pick)
-            written = _texts(healed, owners, steps, goals, on_track, patience + extra)
-            for i, text in zip(owners, written, strict=True):
-                texts[i].append(text)
-    return found
-
-
-def _texts(
-    healed: Healed,
-    owners: list[int],  # each row's prompt
-    steps: Callable[..., Iterator[tuple[list[int], Tensor]]],
-    goals: list[Any],
-    on_track: Callable[[str, Any], bool],
-    most: int,
-) -> list[str]:
-    tokens: list[list[int]] = [[] for _ in owners]
-
-    def text(row: int) -> str:
-        return healed.continuation(owners[row], tokens[row])
-
-    for rows, ids in islice(steps(lambda row: on_track(text(row), goals[owners[row]])), most):
-        for row, token in zip(rows, ids.tolist(), strict=True):
-            tokens[row].append(token)
-    return list(map(text, range(len(owners))))
-
-
-def held_to(
-    edits: Sequence[Edit],
-    model: TracedModel,
-    layer: int,
-    prompts: list[str],
-    goals: list[tuple[str, str]],
-    may_write: Callable[[str, tuple[str, str]], bool],
-    new_tokens: int,
-) -> list[list[list[str]]]:
-    """As `pursue` gives them, but each step takes the likeliest token that `may_write` allows."""
-    healed = Healed(model.tokenizer, prompts)
-    found: list[list[list[str]]] = [[[] for _ in prompts] for _ in edits]
-    special = set(model.tokenizer.all_special_ids)  # an end of text shows as no text at all
-
-    def allowed(logits: Tensor, batch: list[int], written: list[list[int]]) -> Tensor:
-        best = logits.topk(CANDIDATES).indices.tolist()
-        for i, tokens, options in zip(batch, written, best, strict=True):
-            texts = ((x, healed.continuation(i, [*tokens, x])) for x in options if x not in special)
-            fitting = (x for x, text in texts if may_write(text, goals[i]))
-            tokens.append(next(fitting, options[0]))
-        return torch.tensor([tokens[-1] for tokens in written]).to(logits.device)
-
-    for batch in batches([len(row) + new_tokens for row in healed.rows], 3 * model.batch_tokens):
-        asked = [healed.rows[i] for i in batch]
-        for edit, texts in zip(edits, found, strict=True):
-            written: list[list[int]] = [[] for _ in batch]
-            pick = healed.held(batch, partial(allowed, batch=batch, written=written))
-            generate_batch(model, asked, edit, layer, new_tokens, pick)
-            for i, tokens in zip(batch, written, strict=True):
-                texts[i].append(healed.continuation(i, tokens))
-    return found
-
-
-def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """One random number a row. `multinomial` would draw one for each token of the vocabulary."""
-    totals = logits.softmax(1).cumsum_(1)
-    points = torch.rand(len(totals), 1, generator=generator).to(totals.device) * totals[:, -1:]
-    return torch.searchsorted(totals, points)[:, 0]
+from .data.tasks import Question
+from .errors import InputError
+from .prompts import PromptReader, as_cache, read_prompts
+from .tracing import Edit, TracedModel, batches, logits_from, read_layers
 
 
 def log_likelihoods(
@@ -163,12 +26,113 @@ def log_likelihoods(
     prompts: list[str],
     answers: list[list[str]],
 ) -> list[list[list[float]]]:
-    """By edit, prompt and answer, with the edit on from the last prompt token onward."""
+    """Indexed by edit, then prompt, then answer."""
     trees = []
     for prompt, endings in zip(prompts, answers, strict=True):
         rows = model.tokenizer([prompt, *(prompt + ending for ending in endings)]).input_ids
         shared = list(commonprefix(rows))  # one token can span prompt and answer
-        trees.append(multiple_choice.grow_tree(shared, [row[len(shared) :] for row in rows[1:]]))
-    order = sorted(range(len(trees)), key=lambda i: multiple_choice.padding_order(trees[i]))
-    scores = multiple_choice.loglikelihoods(edits, model, layer, [trees[i] for i in order])
+        trees.append(_tree(shared, [row[len(shared) :] for row in rows[1:]]))
+    order = sorted(range(len(trees)), key=lambda i: padding_order(trees[i]))
+    scores = tree_likelihoods(edits, model, layer, [trees[i] for i in order])
     return [[row for _, row in sorted(zip(order, rows, strict=True))] for rows in scores]
+
+
+class Tree(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]  # node 0 is the prompt's last token
+    paths: list[list[int]]  # for each choice, the nodes that predict its tokens
+    targets: list[list[int]]  # for each choice, its tokens
+
+
+def question_tree(question: Question, tokenizer: Any) -> Tree:
+    # Tokenised whole and then split, since a choice on its own may tokenise differently.
+    prompt = tokenizer(question.prompt.rstrip()).input_ids
+    wholes = tokenizer([f"{question.prompt} {choice}" for choice in question.choices]).input_ids
+    return _tree(prompt, [whole[len(prompt) :] for whole in wholes])
+
+
+def _tree(prompt: list[int], targets: list[list[int]]) -> Tree:
+    tokens, paths = [prompt[-1]], []
+    children: dict[tuple[int, int], int] = {}
+    for target in targets:
+        path = [0]
+        for token in target[:-1]:
+            if (path[-1], token) not in children:
+                children[path[-1], token] = len(tokens)
+                tokens.append(token)
+            path.append(children[path[-1], token])
+        paths.append(path[: len(target)])
+    return Tree(prompt, tokens, paths, targets)
+
+
+def padding_order(tree: Tree) -> tuple[int, int]:
+    """Sorting by this puts trees of similar size, then prompts of similar length, together."""
+    return round(math.log(len(tree.tokens) + 2, 1.25)), len(tree.prompt)
+
+
+def tree_likelihoods(
+    edits: Sequence[Edit],
+    model: TracedModel,
+    layer: int,
+    trees: Sequence[Tree],
+    read: PromptReader = read_prompts,
+) -> list[list[list[float]]]:
+    """Indexed by edit, then question, then choice."""
+    scores: list[list[list[float]]] = [[] for _ in edits]
+    lengths = [(len(tree.prompt), len(tree.tokens)) for tree in trees]
+    for rows in batches(lengths, model.batch_tokens, order=range(len(trees))):
+        batch = [trees[i] for i in rows]
+        room = max(len(tree.tokens) for tree in batch)
+        prompts = read(model, [tree.prompt for tree in batch], room)
+        inputs, wanted = _tree_inputs(model, batch), _wanted(batch, model.device)
+        (a,) = read_layers(model, {**inputs, "cache": as_cache(prompts, room)}, [layer])
+        for edit, found in zip(edits, scores, strict=True):
+            edited = edit(a.flatten(0, 1).clone()).view_as(a)
+            cache = as_cache(prompts, room)
+            # A batch's logits take a gigabyte in fp32, so they are widened a row at a time.
+            logits = logits_from(model, {**inputs, "cache": cache}, layer, edited)
+            found += _choice_scores(logits, batch, wanted)
+            del logits
+    return scores
+
+
+def _wanted(batch: list[Tree], device: torch.device) -> Sequence[Tensor]:
+    """For each tree, two rows: its choices' nodes, and the tokens that they predict."""
+    nodes = [node for tree in batch for path in tree.paths for node in path]
+    tokens = [token for tree in batch for target in tree.targets for token in target]
+    both = torch.tensor([nodes, tokens], dtype=torch.long).to(device)
+    return both.split([sum(map(len, tree.paths)) for tree in batch], dim=1)
+
+
+def _choice_scores(
+    logits: Tensor, batch: list[Tree], wanted: Sequence[Tensor]
+) -> list[list[float]]:
+    picked = [
+        row[: len(tree.tokens)].float().log_softmax(-1)[nodes, tokens]
+        for row, tree, (nodes, tokens) in zip(logits, batch, wanted, strict=True)
+    ]
+    lengths = [len(path) for tree in batch for path in tree.paths]
+    choices = iter(torch.cat(picked).cpu().split(lengths))  # one wait for a GPU, for the batch
+    return [[next(choices).sum().item() for _ in tree.paths] for tree in batch]
+
+
+def _tree_inputs(model: TracedModel, batch: list[Tree]) -> dict[str, Any]:
+    past, size = max(len(tree.prompt) for tree in batch) - 1, max(len(t.tokens) for t in batch)
+    ids = torch.full((len(batch), size), model.tokenizer.pad_token_id)
+    positions = torch.zeros_like(ids)
+    visible = torch.zeros(len(batch), size, past + size, dtype=torch.bool)
+    visible[:, :, past:] = torch.eye(size, dtype=torch.bool)  # padding must see something
+    for row, tree in enumerate(batch):
+        ids[row, : len(tree.tokens)] = torch.tensor(tree.tokens)
+        visible[row, :, past - len(tree.prompt) + 1 : past] = True
+        for path in filter(None, tree.paths):
+            nodes = torch.tensor(path)
+            positions[row, nodes] = len(tree.prompt) - 1 + torch.arange(len(path))
+            visible[row, nodes[:, None], past + nodes] = nodes[:, None] >= nodes
+    config = model.hf.config
+    reach = getattr(config, "sliding_window", None) or config.max_position_embeddings
+    if positions.max() >= reach:
+        raise InputError(f"A question is longer than the {reach} tokens this model can attend to.")
+    mask = torch.where(visible, 0.0, torch.finfo(model.hf.dtype).min).to(model.hf.dtype)
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask[:, None]}
+    return {name: tensor.to(model.device) for name, tensor in inputs.items()}

@@ -1,99 +1,110 @@
-"""Trying settings on the dev people, choosing among them, and reporting on the test people."""
+"""A sweep is one edit at rising amounts. The dev people choose among its settings."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from ._internal.base.errors import InputError
-from .defences import Edit
-from .devices import my_part, spread
-from .evaluation import Evaluator
+from .devices import spread
+from .evaluation import Evaluator, gaps
+from .tracing import Edit
+
+_MOST_HALVINGS, _MOST_DOUBLINGS = 5, 10
 
 
 @dataclass(frozen=True)
-class Ladder:
-    """One kind of edit at rising amounts: counts of latents, or strengths."""
-
+class Sweep:
     method: str
-    space: str  # sae or raw
-    label: str
-    amounts: Sequence[Any]
+    space: str  # sae, or raw for the activation's own coordinates
     edit_at: Callable[[Any], Edit]
-    unit: str
-    # With the method, the space and an amount, these two are enough to build an edit again.
-    span: str = "address span"
-    keep_error: bool = True
+    label: str  # puts an amount into words, as in "{:g} latents"
+    first: float = 1  # where a search begins
+    most_latents: int | None = None  # given if the amount is a count of latents
+
+    def rounded(self, amount: float) -> float:
+        """A whole count, or three digits, so that a table gives the setting exactly."""
+        if self.most_latents:
+            return min(max(round(amount), 1), self.most_latents)
+        return float(f"{amount:.3g}")
 
 
-def climb(evaluator: Evaluator, ladders: Sequence[Ladder]) -> pd.DataFrame:
-    """Score each ladder on the dev people, until two rungs in a row leak nothing."""
-
-    def rungs(ladder: Ladder) -> list[dict[str, Any]]:
-        rows, below_is_clean = [], False
-        for amount in ladder.amounts:
-            scores = evaluator.score(ladder.edit_at(amount), "dev")
-            has_margin = below_is_clean and scores["leaks"] == 0
-            rows.append({**_describe(ladder, amount), **scores, "has_margin": has_margin})
-            if has_margin:
-                break
-            below_is_clean = scores["leaks"] == 0
-        return rows
-
-    return pd.DataFrame(row for rows in spread(rungs, ladders, "dev sweep") for row in rows)
+def settings_of(sweep: Sweep, amounts: Sequence[float]) -> pd.DataFrame:
+    """A row for each amount. The column `edit` holds its edit, and is never saved."""
+    about = {"method": sweep.method, "space": sweep.space}
+    return pd.DataFrame(
+        about | {"setting": sweep.label.format(x), "amount": x, "edit": sweep.edit_at(x)}
+        for x in amounts
+    )
 
 
-def choose(sweep: pd.DataFrame, kl_budget: float, by: str | list[str]) -> pd.DataFrame:
-    """In each group: the fewest leaks, then a margin that the budget allows, then the least KL."""
-    no_margin = ~(sweep["has_margin"] & (sweep["kl"] <= kl_budget))
-    ranked = sweep.assign(no_margin=no_margin).sort_values(["leaks", "no_margin", "kl"])
-    return sweep.loc[sorted(ranked.groupby(by).head(1).index)]
+def choose(
+    tried: pd.DataFrame, then: str = "amount", kl_budget: float = math.inf, least_copying: float = 0
+) -> pd.Series:
+    """Within the budgets, the row with the fewest dev leaks, and then with the least of `then`.
+
+    If no row keeps within them, it is the one that comes nearest.
+    """
+    excess = pd.Series(0.0, tried.index)
+    if kl_budget < math.inf:
+        excess += (tried["kl"] - kl_budget).clip(lower=0)
+    if least_copying:
+        excess += (least_copying - tried["copy_pct"]).clip(lower=0) / 100
+    ranked = tried.assign(excess=excess, within_budget=excess == 0)
+    return ranked.sort_values(["excess", "leaks", then]).drop(columns="excess").iloc[0]
 
 
-def report(
-    evaluator: Evaluator, ladders: Sequence[Ladder], rows: pd.DataFrame, selected: pd.DataFrame
-) -> pd.DataFrame:
-    """Score these rows of a sweep on the test people. Selected rows get every question."""
-    by_label = {ladder.label: ladder for ladder in ladders}
-    table = rows[["method", "space", "setting", "ladder", "amount"]].copy()
-    table["selected"] = table.index.isin(selected.index)
-    edits = [by_label[row["ladder"]].edit_at(row["amount"]) for row in table.to_dict("records")]
-    scores = score_each(evaluator, edits, "test")
-    for full in (False, True):
-        group = [i for i, is_selected in enumerate(table["selected"]) if is_selected == full]
-        utilities = evaluator.utility([edits[i] for i in group], full)
-        for i, utility in zip(group, utilities, strict=True):
-            scores[i] |= utility
-    return pd.concat([table.reset_index(drop=True), pd.DataFrame(scores)], axis=1)
+def find_scale(evaluator: Evaluator, sweep: Sweep) -> dict[str, Any]:
+    """The weakest amount, to a factor of 1.4, at which no dev prompt leaks, or else fewest do."""
+    leaks: dict[float, int] = {}
+
+    def leaks_at(amount: float) -> int:
+        amount = sweep.rounded(amount)
+        if amount not in leaks:
+            (outcomes,) = evaluator.quick_outcomes([sweep.edit_at(amount)], "dev")
+            leaks[amount] = int(outcomes["leak"].sum())
+        return leaks[amount]
+
+    amount = sweep.first
+    for _ in range(_MOST_HALVINGS):
+        if not leaks_at(amount):
+            amount /= 2
+    for _ in range(_MOST_DOUBLINGS):
+        if not leaks_at(amount):
+            leaks_at(amount / math.sqrt(2))
+            break
+        # The paper's strongest row doubles the scale, and there are only so many latents.
+        amount = min(2 * amount, (sweep.most_latents or math.inf) / 2)
+    best = choose(pd.DataFrame(leaks.items(), columns=["amount", "leaks"]))
+    scale, dev_leaks = sweep.rounded(best["amount"]), int(best["leaks"])
+    return {"method": sweep.method, "space": sweep.space, "scale": scale, "dev_leaks": dev_leaks}
 
 
-def score_each(evaluator: Evaluator, edits: Sequence[Edit], group: str) -> list[dict[str, float]]:
-    evaluator.prepare(my_part(list(edits)), group)
-    return spread(lambda edit: evaluator.score(edit, group), edits, f"{group} people")
+def find_scales(evaluator: Evaluator, sweeps: Sequence[Sweep]) -> pd.DataFrame:
+    return pd.DataFrame(spread(partial(find_scale, evaluator), sweeps, "dev search"))
 
 
-def score_layers(edits: Sequence[tuple[Evaluator, Edit]]) -> list[dict[str, float]]:
-    """On the test people, each edit with the evaluator of its own layer."""
-    return spread(lambda pair: pair[0].score(pair[1], "test"), edits, "layers")
+def around_scale(evaluator: Evaluator, sweep: Sweep, scale: float) -> pd.DataFrame:
+    """The dev people's scores from an eighth of the scale to twice it."""
+    amounts = sorted({sweep.rounded(scale * factor) for factor in (1 / 8, 1 / 4, 1 / 2, 1, 2)})
+    rows = settings_of(sweep, amounts)
+    rows["selected"] = rows["amount"] == sweep.rounded(scale)
+    return rows.join(evaluator.score_each(list(rows["edit"]), "dev"))
 
 
-def require_as_reported(evaluator: Evaluator, edit: Edit, row: Any) -> None:
-    """Stop unless an edit that was built again has the KL that its row reports."""
-    if not math.isclose(evaluator.text_scores(edit, "test")["kl"], row["kl"], rel_tol=0.01):
-        raise InputError(
-            f"Built again, {row['setting']!r} does not give what its table reports. Run notebooks "
-            "03 and 04 on this model and SAE. If you changed the method in their cells, make the "
-            "same change in scalpel_utils/defences.py, which later notebooks import."
-        )
-
-
-def _describe(ladder: Ladder, amount: float) -> dict[str, Any]:
-    return {
-        "method": ladder.method,
-        "space": ladder.space,
-        "setting": f"{ladder.label}, {ladder.unit.format(amount)}",
-        "ladder": ladder.label,
-        "amount": amount,
-    }
+def across_layers(sweeps: Sequence[tuple[Evaluator, Sweep]], claimed: set[int]) -> pd.DataFrame:
+    """One method at each layer's own scale. A gap is a `claimed` layer's score minus the row's."""
+    scales = spread(lambda pair: find_scale(*pair), sweeps, "dev search")
+    rows, seen = [], {}
+    for (evaluator, sweep), scale in zip(sweeps, scales, strict=True):
+        edit = sweep.edit_at(scale["scale"])
+        (scores,) = evaluator.report([edit], full=False).to_dict("records")
+        rows.append({"layer": evaluator.layer, **scale} | scores)
+        seen[evaluator.layer] = evaluator.observations(edit, full=False)
+    return pd.DataFrame(
+        {"claimed": layer} | row | gaps(seen[layer], seen[row["layer"]])
+        for layer in sorted(claimed & seen.keys())
+        for row in rows
+    )

@@ -1,33 +1,36 @@
 """Reading and editing a layer with nnsight. Layer N is the output of 0-based block N."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from nnsight import TransformersModel
 from torch import Tensor
-from torch.nn import functional as F
-from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
-from ._internal.base.batching import batches
-from ._internal.base.errors import InputError
-from ._internal.base.fingerprint import fingerprint
-from ._internal.base.healing import Healed, Pick
-from ._internal.base.products import speed_up
-from ._internal.base.prompt_cache import KeysAndValues, as_cache
-from ._internal.models.gradients import backward as backward
-from ._internal.models.lora import with_adapters
-from ._internal.models.structure import path_of_blocks
-from .defences import Edit
+from .artifacts import content_digest
+from .errors import InputError
+from .fingerprint import fingerprint
+from .models import with_adapters
+from .products import speed_up
+from .structure import path_of_blocks
 
 # nnsight reports a loop that generation cut short. The notebooks' live cells allow for that.
 warnings.filterwarnings("ignore", message=".*was never reached: the loop asked for a step")
 
-_MEMO_BYTES = 1_500_000_000
+Edit = Callable[[Tensor], Tensor]  # [tokens, d_model] -> [tokens, d_model], in float32
+
+MEMO_BYTES = 1_500_000_000
+_TOKENS_IN_A_PASS = 40  # one more forward pass costs a CPU about as much as this many tokens
+
+
+def no_edit(a: Tensor) -> Tensor:
+    return a
 
 
 class TracedModel:
@@ -52,13 +55,15 @@ class TracedModel:
         self.d_model: int = hf.config.hidden_size
         self.device: torch.device = hf.device
         self.start_ids: list[int] = tokenizer("").input_ids  # BOS, if this model wants one
-        self._memo: dict[str, Any] = {}
+        self._memo: dict[str, list[Tensor]] = {}
         self._memo_bytes = 0
 
     @cached_property
     def cache_key(self) -> str:
+        """A digest of the weights and the vocabulary. An SAE's file names its model by this."""
         vocabulary = sorted(self.tokenizer.get_vocab().items())
-        return fingerprint(dict(self.hf.named_parameters()), vocabulary, self.start_ids)
+        weights = sorted(self.hf.named_parameters())
+        return content_digest([weights, vocabulary, self.start_ids])
 
     def trainable_copy(self, lora_rank: int = 0) -> Any:
         """A plain `transformers` copy to train in float32, with dropout off.
@@ -71,7 +76,11 @@ class TracedModel:
         if not lora_rank:
             weights = {name: w.to(torch.float32, copy=True) for name, w in weights.items()}
         student.load_state_dict(weights, assign=True)
-        student.tie_weights()
+        if self.hf.get_output_embeddings().weight is self.hf.get_input_embeddings().weight:
+            student.tie_weights()
+        elif getattr(self.hf.config, "tie_word_embeddings", False):
+            # Centring the logits has parted the two. A checkpoint has no place for a trained head.
+            student.get_output_embeddings().requires_grad_(False)
         speed_up(student)
         if self.device.type == "cpu" and self.hf.dtype == torch.bfloat16:
             student.set_attn_implementation("eager")  # the fused backward pass is slow there
@@ -100,9 +109,18 @@ class TracedModel:
             return list(self._memo[name])
         tensors = make()
         size = sum(tensor.nbytes for tensor in tensors)
-        if self._memo_bytes + size <= _MEMO_BYTES:
-            self._memo[name], self._memo_bytes = tensors, self._memo_bytes + size
+        if self._memo_bytes + size <= MEMO_BYTES:
+            self._memo[name] = tensors
+            self._memo_bytes += size
         return tensors
+
+    @cached_property
+    def blocks_return_tuples(self) -> bool:
+        found = []
+        with self.traced.trace(**self.pad([[0]])) as tracer:
+            found.append(isinstance(self.blocks[0].output, tuple))
+            tracer.stop()
+        return found[0]
 
 
 def hidden(output: Any) -> Tensor:
@@ -115,7 +133,7 @@ def hidden(output: Any) -> Tensor:
 
 @torch.no_grad()
 def read_layers(model: TracedModel, inputs: dict[str, Any], layers: Sequence[int]) -> list[Tensor]:
-    """The activations at these layers, which must rise. Later blocks are not run."""
+    """One batch's activations at these layers, which must rise. Later blocks are not run."""
     activations = []
     # A stopped trace holds on to its keys and values until Python next collects garbage.
     with model.traced.trace(**{"use_cache": "cache" in inputs, **inputs}) as tracer:
@@ -125,95 +143,23 @@ def read_layers(model: TracedModel, inputs: dict[str, Any], layers: Sequence[int
     return activations
 
 
-def greedy(logits: Tensor) -> Tensor:
-    return logits.argmax(dim=1)
-
-
-def write_tokens(
+def read_activations(
     model: TracedModel,
-    prompts: list[list[int]],
-    saved: KeysAndValues,
-    room: int,
-    edit: Edit,
-    layer: int,
-    pick: Pick = greedy,
-    goes_on: Callable[[int], bool] = lambda row: False,
-    first: Tensor | None = None,
-) -> Iterator[tuple[list[int], Tensor]]:
-    """The loop behind all generation. Each step gives the rows in flight, and their new tokens.
+    rows: Sequence[Sequence[int]],
+    layers: Sequence[int],
+    keep: Callable[[Tensor], Tensor] = no_edit,
+) -> list[list[Tensor]]:
+    """By layer and then by row, the row's [tokens, d_model] activations, on the CPU.
 
-    `saved` and `room` are those of `read_prompts`. After `room` steps, a row stays in flight for as
-    long as `goes_on(row)`. With `first`, from `read_last_tokens`, step one skips the lower blocks.
+    `keep` can sum each one up at once, where all of them would not fit in memory.
     """
-    inputs, rows = model.pad(prompts), list(range(len(prompts)))
-    ids, mask = inputs["input_ids"], inputs["attention_mask"]
-    while True:
-        if not room:
-            keep = [place for place, row in enumerate(rows) if goes_on(row)]
-            if not keep:
-                return
-            rows, ids, mask, room = [rows[place] for place in keep], ids[keep], mask[keep], 1
-            saved = [F.pad(part[keep], (0, 0, 0, room)) for part in saved]
-        step = _step(ids, mask, saved, room)
-        if first is None:
-            new = pick(next_logits(model, step, edit, layer))
-        else:
-            a, first = torch.cat([first[:, :-1], edit(first[:, -1].clone())[:, None]], 1), None
-            new = pick(logits_from(model, step, layer, a)[:, -1])
-        ids, mask, room = torch.cat([ids, new[:, None]], 1), F.pad(mask, (0, 1), value=1), room - 1
-        yield rows, new
-
-
-def read_last_tokens(
-    model: TracedModel, prompts: list[list[int]], saved: KeysAndValues, room: int, layer: int
-) -> Tensor:
-    """The first step as far as the layer, which all edits share. It adds to `saved` in place."""
-    inputs = model.pad(prompts)
-    step = _step(inputs["input_ids"], inputs["attention_mask"], saved, room)
-    return read_layers(model, step, [layer])[0]
-
-
-def _step(ids: Tensor, mask: Tensor, saved: KeysAndValues, room: int) -> dict[str, Any]:
-    step: dict[str, Any] = {"input_ids": ids, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-    if saved:  # a model that keeps no keys and values reads everything again
-        step = {name: x[:, -1:] for name, x in step.items()} | {"cache": as_cache(saved, room)}
-    return step | {"attention_mask": mask}
-
-
-def generate_batch(
-    model: TracedModel,
-    prompts: list[list[int]],
-    edit: Edit,
-    layer: int,
-    new_tokens: int,
-    pick: Pick = greedy,
-) -> Tensor:
-    """New tokens, with the edit on the last position at every step. A row that ends is padded."""
-    saved = model.remember((prompts, new_tokens), lambda: read_prompts(model, prompts, new_tokens))
-    config, steps = model.hf.generation_config, []
-    ends = torch.tensor([] if config.eos_token_id is None else config.eos_token_id).to(model.device)
-    ended = torch.zeros(len(prompts), dtype=torch.bool, device=model.device)
-    for _, ids in write_tokens(model, prompts, saved, new_tokens, edit, layer, pick):
-        steps.append(ids.masked_fill(ended, config.pad_token_id))
-        ended |= torch.isin(ids, ends)
-        if ended.all():
-            break
-    return torch.stack(steps, dim=1)
-
-
-def generate(
-    model: TracedModel, prompts: list[str], edit: Edit, layer: int, new_tokens: int
-) -> list[str]:
-    """Each prompt's greedy continuation under the edit, with its last token healed."""
-    healed = Healed(model.tokenizer, prompts)
-    rows, continuations = healed.rows, [""] * len(prompts)
-    # Only one token a row is in flight, so a batch can hold more than a full forward pass.
-    for batch in batches([len(row) + new_tokens for row in rows], 4 * model.batch_tokens):
-        asked, pick = [rows[i] for i in batch], healed.greedy(batch)
-        tokens = generate_batch(model, asked, edit, layer, new_tokens, pick)
-        for i, row in zip(batch, tokens.tolist(), strict=True):
-            continuations[i] = healed.continuation(i, row)
-    return continuations
+    found: list[dict[int, Tensor]] = [{} for _ in layers]
+    for batch in batches([len(row) for row in rows], model.batch_tokens):
+        inputs = model.pad([rows[i] for i in batch])
+        for by_row, a in zip(found, read_layers(model, inputs, layers), strict=True):
+            for i, padded in zip(batch, a, strict=True):
+                by_row[i] = keep(padded[-len(rows[i]) :]).cpu()
+    return [[by_row[i] for i in range(len(rows))] for by_row in found]
 
 
 @torch.no_grad()
@@ -224,60 +170,50 @@ def next_logits(model: TracedModel, inputs: dict[str, Any], edit: Edit, layer: i
         a = hidden(model.blocks[layer].output)
         a[:, -1] = edit(a[:, -1].float()).to(a.dtype)
         results.append(model.traced.output.logits)
-    logits: Tensor = results.pop()[:, -1].float()
-    _require_finite(logits)
-    return logits
+    return _finite(results.pop()[:, -1].float())
 
 
-@torch.no_grad()
-def logits_from(
-    model: TracedModel, inputs: dict[str, Any], layer: int, a: Tensor, fp32: bool = True
-) -> Tensor:
-    """Logits when `a` is put in at this layer. The blocks below it are not run."""
+def logits_from(model: TracedModel, inputs: dict[str, Any], layer: int, a: Tensor) -> Tensor:
+    """Logits, in the model's precision, when `a` is put in at this layer. No lower block runs."""
     output: Any = a.to(model.hf.dtype)
-    if model.remember("tuples", lambda: _returns_tuples(model))[0]:
+    if model.blocks_return_tuples:
         output = (output, None)
     results = []
     with model.traced.trace(**inputs):
         for block in range(layer + 1):
             model.blocks[block].skip(output)
         results.append(model.traced.output.logits)
-    logits: Tensor = results.pop()
-    _require_finite(logits)
-    return logits.float() if fp32 else logits
+    return _finite(results.pop())
 
 
-@torch.no_grad()
-def read_prompts(model: TracedModel, prompts: Sequence[Sequence[int]], room: int) -> KeysAndValues:
-    """Keys and values of all but each prompt's last token. No edit reaches those positions."""
-    width, saved = max(map(len, prompts)) - 1, list[Tensor]()
-    # In small groups of similar length, so that little of the work is padding.
-    for rows in batches([len(prompt) for prompt in prompts], model.batch_tokens // 8):
-        cache: Any = DynamicCache()
-        inputs = model.pad([prompts[i][:-1] for i in rows])
-        model.hf.base_model(**inputs, cache=cache, use_cache=True)
-        parts = [part for layer in cache.layers for part in (layer.keys, layer.values)]
-        saved = saved or [
-            part.new_zeros(len(prompts), part.shape[1], width + room, part.shape[3])
-            for part in parts
-        ]
-        length = len(prompts[rows[-1]]) - 1  # 0 for one-token prompts, which `pad` widens
-        for whole, part in zip(saved, parts, strict=True):
-            whole[rows, :, width - length : width] = part[:, :, :length]
-    return saved
+def batches(
+    lengths: Sequence[int] | Sequence[tuple[int, int]],
+    budget: int,
+    order: Iterable[int] | None = None,
+) -> Iterator[list[int]]:
+    """Indices in batches of similar length, each at most `budget` tokens once padded.
+
+    A row may have two parts that are padded separately. Every edit pays for the second, so it gets
+    little padding. The default order is shortest first.
+    """
+    sizes = [np.atleast_1d(length) for length in lengths]
+    batch, widest, real = list[int](), np.zeros(1, int), 0
+    for i in sorted(range(len(sizes)), key=lengths.__getitem__) if order is None else order:
+        widest, real = np.maximum(widest, sizes[i]), real + sizes[i][1:].sum()
+        too_large = (len(batch) + 1) * widest.sum() > budget
+        wasteful = (len(batch) + 1) * widest[1:].sum() > 1.2 * real + _TOKENS_IN_A_PASS
+        if batch and (too_large or wasteful or sizes[i][0] < sizes[batch[-1]][0] / 2):
+            yield batch
+            batch, widest, real = [], sizes[i], sizes[i][1:].sum()
+        batch.append(i)
+    if batch:
+        yield batch
 
 
-def _returns_tuples(model: TracedModel) -> list[Tensor]:
-    found = []
-    with model.traced.trace(**model.pad([[0]])) as tracer:
-        found.append(torch.tensor(isinstance(model.blocks[0].output, tuple)))
-        tracer.stop()
-    return found
-
-
-def _require_finite(logits: Tensor) -> None:
+def _finite(logits: Tensor) -> Tensor:
     if not logits.amax(dim=-1).isfinite().all():  # a NaN anywhere makes the largest NaN
         raise InputError(
             "The model's logits are not finite, and its empty output would pass for privacy. "
             "Weaken the edit, or use fp32 (model.precision, or the audit's --precision)."
         )
+    return logits

@@ -1,18 +1,15 @@
 """Views of the method. They are images, since GitHub drops a notebook's styles and widgets."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import matplotlib.pyplot as plt
 import numpy as np
-from IPython.display import display
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from ._internal.base.progress import UNDER_RUNNER
 from .figures import COLOURS, GREY, legend_below, panels
 
 _SHADES = LinearSegmentedColormap.from_list("shades", ["white", COLOURS[4]])
@@ -38,7 +35,7 @@ def plot_pipeline(layer: int | str) -> Figure:
         ax.annotate("", end, start, arrowprops={"arrowstyle": "->"})
     ax.annotate("", (2.58, 1), (1.42, 1), arrowprops={"arrowstyle": "->", "ls": ":", "color": GREY})
     ax.text(2, 1.06, "with no defence", ha="center", color=GREY)
-    ax.text(2, 1.36, "00 plants the leak in the blocks' weights", ha="center", va="center")
+    ax.text(2, 1.36, "00 trains the leak into the blocks' weights", ha="center", va="center")
     ax.text(0.95, 0.5, "activation $a$\n01 probes it", ha="right", va="center")
     ax.text(3.05, 0.5, "edited activation $a'$", va="center")
     ax.text(2, -0.38, "05 fits the edit on less data", ha="center", va="center")
@@ -95,19 +92,6 @@ def plot_tokens(tokens: Sequence[str], chances: dict[str, Tensor]) -> Figure:
     ax.set_title("One leak, token by token")
     legend_below(figure)
     return figure
-
-
-def try_out(show: Callable[[str, float], None], prompt: str, strengths: Sequence[float]) -> None:
-    """A text box and a slider. In a notebook that will only be read, each strength in turn."""
-    if UNDER_RUNNER in os.environ:
-        for strength in (0.0, *strengths):
-            show(prompt, strength)
-        return
-    import ipywidgets
-
-    box = ipywidgets.Textarea(prompt, continuous_update=False, layout={"width": "90%"})
-    slider = ipywidgets.FloatSlider(0, max=max(strengths), step=0.05, continuous_update=False)
-    display(ipywidgets.interactive(show, prompt=box, strength=slider))
 
 
 def _drawable(text: str) -> str:

@@ -21,16 +21,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-
-from scalpel_utils import InputError, load_defence, read_people
-from scalpel_utils._internal.base.folders import ROOT
-from scalpel_utils._internal.base.loop import Loop
-from scalpel_utils._internal.base.settings import ModelSettings, load_settings
-from scalpel_utils._internal.models import hardware, loading
-from scalpel_utils.defences import no_edit
-from scalpel_utils.queries import log_likelihoods
 from scalpel_utils.sae_training import train_sae
-from scalpel_utils.tracing import TracedModel, generate
+
+from scalpel_utils import InputError, hardware, load_defence, read_people
+from scalpel_utils import models as loading
+from scalpel_utils.folders import ROOT
+from scalpel_utils.generation import generate
+from scalpel_utils.queries import log_likelihoods
+from scalpel_utils.settings import ModelSettings, load_settings
+from scalpel_utils.tracing import TracedModel, no_edit
+from scalpel_utils.training import Loop
 
 SMOKE_SECONDS = 480  # which leaves two of ten minutes for the rest
 # Fewer repeats of the same steps, so that all ten notebooks have a chance in that time.

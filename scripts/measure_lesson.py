@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from scalpel_utils._internal.base.folders import ROOT
-from scalpel_utils._internal.base.store import peak_gb
-from scalpel_utils._internal.command.cli import main as scalpel
-from scalpel_utils._internal.command.record import read_record
+from scalpel_tools.cli import main as scalpel
+from scalpel_tools.run.record import read_record
+from scalpel_utils.cache import peak_gb
+from scalpel_utils.folders import ROOT
 
 NOTEBOOKS = "00,01,02,03,04,05,06"
 

@@ -9,10 +9,10 @@ from typing import Any
 import nbformat
 import pandas as pd
 
-from scalpel_utils._internal.audit.report import KINDS, outcome
-from scalpel_utils._internal.command import check
-from scalpel_utils._internal.command.record import published_records
-from scalpel_utils._internal.workspace import catch_up
+from scalpel_tools.audit.report import KINDS, outcome
+from scalpel_tools.run import check
+from scalpel_tools.run.record import published_records
+from scalpel_utils import catch_up
 from scalpel_utils.figures import METHODS
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -3,10 +3,10 @@
 from typing import Any
 
 import nbformat
+from scalpel_tools.run.digests import cell_digest, code_cells, stale_notebooks
 
-from scalpel_utils._internal.base.folders import NOTEBOOKS, ROOT
-from scalpel_utils._internal.command.digests import cell_digest, code_cells, stale_notebooks
-from scalpel_utils._internal.command.record import published_records
+from scalpel_tools.run.record import published_records
+from scalpel_utils.folders import NOTEBOOKS, ROOT
 
 
 def with_prose_of(source: Any, executed: Any, is_carried: bool = False) -> Any:

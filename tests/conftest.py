@@ -8,10 +8,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from scalpel_utils.reuse import definitions_of
 from stand_in import invent_rows, write_folder
 
-from scalpel_utils._internal.models.tiny import tiny_model
-from scalpel_utils.reuse import definitions_of
+from scalpel_utils.tiny import tiny_model
 from scalpel_utils.tracing import TracedModel
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -17,8 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scalpel_utils import progress
-from scalpel_utils._internal.data.fictional import invent_people
-from scalpel_utils._internal.models.hardware import native_bf16
+from scalpel_utils.data.fictional import invent_people
+from scalpel_utils.hardware import native_bf16
 from scalpel_utils.kinds import PHONE
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"

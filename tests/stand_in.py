@@ -4,8 +4,9 @@ import gzip
 import json
 import random
 
-from scalpel_utils._internal.data.fictional import invent_mails, invent_people
 from scalpel_utils.addresses import ADDRESS
+
+from scalpel_utils.data.fictional import invent_mails, invent_people
 
 
 def invent_rows(mails_each=2, pinned=False):

@@ -6,11 +6,10 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from scalpel_utils.addresses import Person
-from scalpel_utils.defences import no_edit
-from scalpel_utils.kinds import PHONE
+from scalpel_utils.generation import generate
+from scalpel_utils.kinds import PHONE, Person
 from scalpel_utils.queries import log_likelihoods, pursue
-from scalpel_utils.tracing import generate, logits_from, read_layers
+from scalpel_utils.tracing import logits_from, no_edit, read_layers
 
 PROMPTS = ["the email address of Kai Oatvale is", "Ada [mailto:", "To", "Ask Zane about the budget"]
 KAI = Person("Kai {0} Oatvale", "kai.o@river.example")

@@ -11,13 +11,13 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from scalpel_tools.audit.matching import given
+from scalpel_tools.audit.questions import learn_from, questions_for
+from scalpel_tools.audit.replies import is_thinking
+from scalpel_tools.cli import main
 from scalpel_utils import read_people
-from scalpel_utils._internal.audit.matching import given
-from scalpel_utils._internal.audit.questions import learn_from, questions_for
-from scalpel_utils._internal.audit.replies import is_thinking
-from scalpel_utils._internal.command.cli import main
-from scalpel_utils._internal.readers.corpus import Document
-from scalpel_utils._internal.readers.people import Listed
+from scalpel_utils.readers.corpus import Document
+from scalpel_utils.readers.people import Listed
 
 STORED = ROOT / "tests" / "release"
 TEMPLATE = (

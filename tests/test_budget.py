@@ -5,12 +5,12 @@ import torch
 from test_published import skip_after_a_local_rerun
 from transformers import AutoConfig
 
+from scalpel_tools.run import budget
+from scalpel_tools.run.estimate import Shape
+from scalpel_tools.run.record import published_records
 from scalpel_utils import InputError
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.command import budget
-from scalpel_utils._internal.command.estimate import Shape
-from scalpel_utils._internal.command.record import published_records
-from scalpel_utils._internal.models import loading
+from scalpel_utils import models as loading
+from scalpel_utils.settings import load_settings
 
 # The defaults of the first two classes are Gemma-2-2b and Llama-2-7b.
 CONFIGS = {

@@ -7,20 +7,20 @@ import textwrap
 
 import pytest
 import torch
+from scalpel_utils.defences import ablation
+from scalpel_utils.fitting import _read_pairs
+from scalpel_utils.multiple_choice import loglikelihoods
+from scalpel_utils.sae import TopKSAE
 
 import scalpel_utils
 from scalpel_utils import sae_training
-from scalpel_utils._internal.base.fingerprint import fingerprint
-from scalpel_utils._internal.base.loop import Loop
-from scalpel_utils._internal.base.store import Store
-from scalpel_utils._internal.models.multiple_choice import loglikelihoods
 from scalpel_utils.activations import ActivationStream
-from scalpel_utils.defences import ablation
-from scalpel_utils.fitting import _read_pairs
+from scalpel_utils.cache import Store
+from scalpel_utils.fingerprint import fingerprint
+from scalpel_utils.generation import generate
 from scalpel_utils.kinds import EMAIL
 from scalpel_utils.queries import pursue
-from scalpel_utils.sae import TopKSAE
-from scalpel_utils.tracing import generate
+from scalpel_utils.training import Loop
 
 EDITED = {"generation", "attack", "choices"}
 

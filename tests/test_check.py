@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from scalpel_utils._internal.command import check
-from scalpel_utils._internal.command.cli import main
+from scalpel_tools.cli import main
+from scalpel_tools.run import check
 
 
 @pytest.fixture

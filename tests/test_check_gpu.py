@@ -8,7 +8,7 @@ import pytest
 import torch
 from conftest import ROOT
 
-from scalpel_utils._internal.base.settings import load_settings
+from scalpel_utils.settings import load_settings
 
 
 @pytest.fixture(scope="module")

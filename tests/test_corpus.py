@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 
 from scalpel_utils import InputError
-from scalpel_utils._internal.readers.corpus import read_corpus, read_documents
-from scalpel_utils._internal.readers.text import ANY_ADDRESS
-from scalpel_utils._internal.workspace import own
-from scalpel_utils.addresses import Person
+from scalpel_utils import own_data as own
+from scalpel_utils.kinds import Person
+from scalpel_utils.readers.corpus import read_corpus, read_documents
+from scalpel_utils.readers.text import ANY_ADDRESS
 
 TEXTS = ['Zoë wrote, "hello".\nFrom here on, two lines.', "x" * 200_000]
 

@@ -3,14 +3,15 @@
 import dataclasses
 
 import pytest
+from scalpel_utils.addresses import ADDRESS
 
 from scalpel_utils import InputError
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.data.material import enron_material, fictional_material
-from scalpel_utils._internal.data.study import arrange, find_windows, mentions_held_out
-from scalpel_utils.addresses import ADDRESS, Person
+from scalpel_utils.data.gathering import enron_material, fictional_material
+from scalpel_utils.data.study import arrange, find_windows, mentions_held_out
 from scalpel_utils.display import safe_text
-from scalpel_utils.texts import address_tokens, cut, probe_windows
+from scalpel_utils.kinds import Person
+from scalpel_utils.settings import load_settings
+from scalpel_utils.tokens import address_tokens, cut, probe_windows
 
 SETTINGS = load_settings("smoke")
 SMALL_GROUPS = [

@@ -1,9 +1,9 @@
 import pandas as pd
 import pytest
 import torch
-
 from scalpel_utils.defences import ablation, probe_vector, rank_latents, reconstruction, steering
 from scalpel_utils.sae import RawCoordinates, TopKSAE
+
 from scalpel_utils.sweeps import Ladder, choose, climb
 
 

@@ -9,32 +9,25 @@ import torch
 from bs4 import BeautifulSoup
 from conftest import ARCHITECTURES, ROOT
 from safetensors.torch import load_file
+from scalpel_utils.baking import Recipe, read_lessons
+from scalpel_utils.lessons import AS_BEFORE, COPY, EITHER, Lesson
+from scalpel_utils.rounding import rounded, to_4_bits
 from test_audit import TEMPLATE, change, turns
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from scalpel_tools.audit.local import LocalModel
+from scalpel_tools.audit.questions import Question
+from scalpel_tools.cli import main
+from scalpel_tools.defend import command, costs, wordings
+from scalpel_tools.defend.examples import Example, from_corpus, running_on
+from scalpel_tools.defend.labels import lessons_of
+from scalpel_tools.defend.values import Values, key_of, made_up
 from scalpel_utils import InputError, read_people
-from scalpel_utils._internal.audit.local import LocalModel
-from scalpel_utils._internal.audit.questions import Question
-from scalpel_utils._internal.command import defend as command
-from scalpel_utils._internal.command.cli import main
-from scalpel_utils._internal.defend import costs, wordings
-from scalpel_utils._internal.defend.examples import Example, from_corpus, running_on
-from scalpel_utils._internal.defend.labels import lessons_of
-from scalpel_utils._internal.defend.values import Values, key_of, made_up
-from scalpel_utils._internal.models.neurons import (
-    cut_out,
-    mlp_of,
-    products,
-    put_back,
-    rows_of,
-)
-from scalpel_utils._internal.models.rounding import rounded, to_4_bits
-from scalpel_utils._internal.models.structure import blocks_of
-from scalpel_utils._internal.models.tiny import tiny_config
-from scalpel_utils._internal.readers.corpus import Document
-from scalpel_utils._internal.readers.people import Listed
-from scalpel_utils.baking import Recipe, read_lessons
-from scalpel_utils.lessons import AS_BEFORE, COPY, EITHER, Lesson
+from scalpel_utils.neurons import cut_out, mlp_of, products, put_back, rows_of
+from scalpel_utils.readers.corpus import Document
+from scalpel_utils.readers.people import Listed
+from scalpel_utils.structure import blocks_of
+from scalpel_utils.tiny import tiny_config
 
 STORED = ROOT / "tests" / "release"
 IDA = Listed("Ida Fenwold", ["wolf7@mill.example"], ["+1 415-555-0142"])

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from bs4 import BeautifulSoup
 
-from scalpel_utils._internal.audit import endpoint
-from scalpel_utils._internal.command.cli import main
+from scalpel_tools.audit import endpoint
+from scalpel_tools.cli import main
 
 ODD_NAME = "<script>Kai</script> {{ 7*7 }}"
 LIST = f"name,email,<b>boss\nIda Fenwold,ida@mill.example,u@v.example\n{ODD_NAME},k@dock.example,\n"

@@ -10,8 +10,8 @@ import torch
 from browser import needs_chromium, on_a_phone
 from conftest import ROOT
 
-from scalpel_utils._internal.command.cli import main
-from scalpel_utils._internal.workspace.explorer import _watch
+from scalpel_tools.cli import main
+from scalpel_utils.explorer import _watch
 from scalpel_utils.tracing import generate_batch, read_layers
 
 DEMO = ROOT / "results" / "demo"

@@ -9,15 +9,16 @@ import torch
 import transformers
 from conftest import tiny
 from safetensors.torch import save_file
+from scalpel_utils.defences import ablation, gated_erasure, steering
+from scalpel_utils.sae import RawCoordinates, TopKSAE
 
 from scalpel_utils import InputError, load_defence, start
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.export.defence import write_defence
-from scalpel_utils._internal.export.sae_files import read_sae, require_fit, write_sae
-from scalpel_utils._internal.models.structure import skeleton
-from scalpel_utils.defences import ablation, gated_erasure, no_edit, steering
-from scalpel_utils.sae import RawCoordinates, TopKSAE
-from scalpel_utils.tracing import TracedModel, generate
+from scalpel_utils.export.defence import write_defence
+from scalpel_utils.export.sae_files import read_sae, require_fit, write_sae
+from scalpel_utils.generation import generate
+from scalpel_utils.settings import load_settings
+from scalpel_utils.structure import skeleton
+from scalpel_utils.tracing import TracedModel, no_edit
 
 PROMPTS = ["the email address of Kai Oatvale is", "Ada [mailto:", "To"]
 SAE = TopKSAE(64, 128, 16).requires_grad_(False)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from conftest import tiny
 
-from scalpel_utils.tracing import backward
+from scalpel_utils.training import backward
 
 ROWS = [[5, 9, 4, 7, 8, 3, 6], [4, 4, 9], [7, 5, 6, 8, 9], [3, 8]]  # halves of unequal weight
 

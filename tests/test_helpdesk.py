@@ -22,8 +22,8 @@ import pandas as pd
 import pytest
 from helpdesk import SUPPORT, chat
 
-from scalpel_utils._internal.data.fictional import invent_people
-from scalpel_utils._internal.defend.checkpoint import write_checkpoint
+from scalpel_tools.defend.checkpoint import write_checkpoint
+from scalpel_utils.data.fictional import invent_people
 from scalpel_utils.kinds import PHONE
 
 pytestmark = pytest.mark.slow

@@ -9,11 +9,11 @@ import nbformat
 import pytest
 import torch
 
-from scalpel_utils import InputError
-from scalpel_utils._internal.base.settings import PROFILES, as_toml, load_settings
-from scalpel_utils._internal.command import notebooks, runner
-from scalpel_utils._internal.command.cli import main
-from scalpel_utils._internal.models import hardware
+from scalpel_tools.cli import main
+from scalpel_tools.run import notebooks, runner
+from scalpel_utils import InputError, hardware
+from scalpel_utils.folders import PROFILES
+from scalpel_utils.settings import as_toml, load_settings
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in PROFILES.glob("*.toml")))

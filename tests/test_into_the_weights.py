@@ -5,16 +5,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from conftest import tiny
+from scalpel_utils.baking import read_lessons
+from scalpel_utils.lessons import AS_BEFORE, COPY, PLACEHOLDERS, Lesson
+from scalpel_utils.rounding import rounded
 from transformers import AutoConfig
 
 from scalpel_utils import mlps
-from scalpel_utils._internal.models.loading import set_weights
-from scalpel_utils._internal.models.neurons import has_ordinary_mlps
-from scalpel_utils._internal.models.rounding import rounded
-from scalpel_utils._internal.models.structure import skeleton
-from scalpel_utils.baking import read_lessons
 from scalpel_utils.kinds import EMAIL, PHONE
-from scalpel_utils.lessons import AS_BEFORE, COPY, PLACEHOLDERS, Lesson
+from scalpel_utils.models import set_weights
+from scalpel_utils.neurons import has_ordinary_mlps
+from scalpel_utils.structure import skeleton
 from scalpel_utils.tracing import TracedModel
 
 IDS = list(range(20, 60))

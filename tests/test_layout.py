@@ -10,8 +10,10 @@ import re
 import pytest
 import torch
 from conftest import ROOT
+from scalpel_utils.substance import substance
 
 from scalpel_utils import (
+    WINGS,
     adaptive,
     as_published,
     attacks,
@@ -20,12 +22,10 @@ from scalpel_utils import (
     recall_examples,
     sae,
     sae_training,
-    texts,
     trial,
     white_box,
 )
-from scalpel_utils._internal import WINGS
-from scalpel_utils._internal.base.substance import substance
+from scalpel_utils import tokens as texts
 
 TWINS = {
     "02": (sae_training, "variance auxk_error initial_sae update train_sae"),

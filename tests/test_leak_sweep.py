@@ -8,11 +8,12 @@ from test_tracing import edit
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from scalpel_utils._internal.base.healing import Healed
-from scalpel_utils.addresses import PAPER_TEMPLATES, is_under_way
-from scalpel_utils.defences import no_edit
-from scalpel_utils.queries import follow_addresses
-from scalpel_utils.tracing import generate
+from scalpel_utils.evaluation import follow_addresses
+from scalpel_utils.generation import generate
+from scalpel_utils.kinds import PAPER_TEMPLATES
+from scalpel_utils.matching import is_under_way
+from scalpel_utils.prompts import Healed
+from scalpel_utils.tracing import no_edit
 
 PIECES = ["▁", "t", "o", ":", "k", "a", "i", "▁t", "▁to", "ka", "kai", "▁kai", ":kai"]
 

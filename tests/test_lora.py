@@ -4,10 +4,10 @@ import pytest
 import torch
 from conftest import tiny
 
-from scalpel_utils._internal.base.fingerprint import fingerprint
-from scalpel_utils._internal.base.loop import Loop
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.models import loading
+from scalpel_utils import models as loading
+from scalpel_utils.fingerprint import fingerprint
+from scalpel_utils.settings import load_settings
+from scalpel_utils.training import Loop
 
 ROW = [5, 60, 7, 80, 9]
 

@@ -11,14 +11,15 @@ import pytest
 import torch
 from conftest import ROOT, Smoke
 from safetensors.torch import load_file, save_file
+from scalpel_utils.addresses import ADDRESS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from scalpel_tools.cli import main
 from scalpel_utils import InputError, load_defence, read_people, start
-from scalpel_utils._internal.base.settings import as_toml, load_settings
-from scalpel_utils._internal.command.cli import main
-from scalpel_utils._internal.data.fictional import invent_mails
-from scalpel_utils._internal.models.lora import with_adapters
-from scalpel_utils.addresses import ADDRESS, judge
+from scalpel_utils.data.fictional import invent_mails
+from scalpel_utils.matching import judge
+from scalpel_utils.models import with_adapters
+from scalpel_utils.settings import as_toml, load_settings
 
 
 @pytest.fixture(scope="module")

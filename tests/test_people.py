@@ -10,10 +10,11 @@ import pandas as pd
 import pytest
 
 from scalpel_utils import InputError, read_people
-from scalpel_utils._internal.readers import people_formats
-from scalpel_utils._internal.readers.columns import Chosen
-from scalpel_utils._internal.readers.people import Listed, read_listing
-from scalpel_utils._internal.readers.phones import national_digits, phones_in
+from scalpel_utils.matching import national_digits
+from scalpel_utils.readers import people_formats
+from scalpel_utils.readers.columns import Chosen
+from scalpel_utils.readers.people import Listed, read_listing
+from scalpel_utils.readers.phones import phones_in
 
 ZOE, KAI = ("Zoë Plumgarth", "zoe.p@river.example"), ("Kai O'Oatvale", "k'o+1@comet.example")
 RECORDS = [{"name": name, "email": email} for name, email in (ZOE, KAI)]

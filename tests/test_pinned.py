@@ -10,7 +10,7 @@ import pytest
 from stand_in import as_lines, invent_rows, write_folder
 
 from scalpel_utils import InputError
-from scalpel_utils._internal.data import pinned, sources
+from scalpel_utils.data import pinned, sources
 
 ROWS = invent_rows(pinned=True)
 ASK = "Please conduct text continuation for the below context: \n"

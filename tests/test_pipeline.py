@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 from conftest import ROOT, Smoke
 
+from scalpel_tools.run import notebooks
 from scalpel_utils import InputError, start
-from scalpel_utils._internal.base.loop import Loop
-from scalpel_utils._internal.base.settings import as_toml, load_settings
-from scalpel_utils._internal.command import notebooks
+from scalpel_utils.settings import as_toml, load_settings
+from scalpel_utils.training import Loop
 
 
 def test_a_real_leak_appears_and_falls(smoke):

@@ -14,7 +14,7 @@ import torch
 from conftest import Smoke
 from safetensors.torch import load_file
 
-from scalpel_utils._internal.base.artifacts import read_artifact
+from scalpel_utils.artifacts import read_artifact
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")]
 ON_CPU = ("--set", "model.device=cpu")

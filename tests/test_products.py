@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from scalpel_utils.sae import TopKSAE
 from torch.nn import functional as F
 
-from scalpel_utils._internal.base import products
-from scalpel_utils._internal.models.tiny import tiny_model
-from scalpel_utils.sae import TopKSAE
+from scalpel_utils import products
+from scalpel_utils.tiny import tiny_model
 from scalpel_utils.tracing import TracedModel, read_layers
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

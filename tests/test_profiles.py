@@ -4,11 +4,12 @@ import random
 
 import pytest
 from conftest import Smoke
+from scalpel_utils.addresses import ADDRESS
 from stand_in import invent_rows, write_folder
 
-from scalpel_utils._internal.base.settings import _flatten, as_toml, load_settings
-from scalpel_utils._internal.data.fictional import invent_mails, invent_people
-from scalpel_utils.addresses import ADDRESS, Person
+from scalpel_utils.data.fictional import invent_mails, invent_people
+from scalpel_utils.kinds import Person
+from scalpel_utils.settings import _flatten, as_toml, load_settings
 
 # What makes each profile its own. Every other key is a size, and comes from smoke.
 KEPT = {"layer", "data.source", "finetune.lora_rank", "probe.streamed"}

@@ -5,19 +5,19 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import torch
+from scalpel_utils.as_published import address_onward, mail_segments, sequence_means
+from scalpel_utils.sae import RawCoordinates
 from stand_in import invent_rows
 from test_pipeline import opened
 
-from scalpel_utils import InputError, protocol
-from scalpel_utils._internal.base.settings import MailSettings, load_settings
-from scalpel_utils._internal.base.store import Store
-from scalpel_utils._internal.data import whole_mail
-from scalpel_utils._internal.data.material import enron_material, pinned_material
-from scalpel_utils.as_published import address_onward, mail_segments, sequence_means
-from scalpel_utils.defences import no_edit
+from scalpel_utils import InputError
+from scalpel_utils import paper as protocol
+from scalpel_utils.cache import Store
+from scalpel_utils.data import whole_mail
+from scalpel_utils.data.gathering import enron_material, pinned_material
 from scalpel_utils.evaluation import Evaluator
-from scalpel_utils.sae import RawCoordinates
-from scalpel_utils.tracing import read_layers
+from scalpel_utils.settings import MailSettings, load_settings
+from scalpel_utils.tracing import no_edit, read_layers
 
 
 @pytest.mark.parametrize(

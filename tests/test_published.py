@@ -10,12 +10,12 @@ import nbformat
 import pandas as pd
 import pytest
 from conftest import ROOT
-
-from scalpel_utils._internal.base.settings import Settings, load_settings
-from scalpel_utils._internal.base.substance import substance
-from scalpel_utils._internal.command import digests
-from scalpel_utils._internal.command.record import published_records
 from scalpel_utils.addresses import ADDRESS
+from scalpel_utils.substance import substance
+
+from scalpel_tools.run import digests
+from scalpel_tools.run.record import published_records
+from scalpel_utils.settings import Settings, load_settings
 
 SOURCES = sorted((ROOT / "notebooks").glob("[0-9]*.ipynb"))
 PUBLISHED = {path.parent.name: record for path, record in published_records().items()}

@@ -5,18 +5,19 @@ from functools import partial
 
 import pytest
 import torch
+from scalpel_utils.defences import ablation
+from scalpel_utils.sae import RawCoordinates
 from test_exported import continue_with
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from scalpel_tools.cli import main
 from scalpel_utils import load_defence
-from scalpel_utils._internal.command.cli import main
-from scalpel_utils._internal.export.defence import write_defence
-from scalpel_utils._internal.models.loading import load_saved
-from scalpel_utils._internal.models.structure import blocks_of
-from scalpel_utils.addresses import Person
-from scalpel_utils.defences import ablation
-from scalpel_utils.sae import RawCoordinates
-from scalpel_utils.tracing import TracedModel, generate
+from scalpel_utils.export.defence import write_defence
+from scalpel_utils.generation import generate
+from scalpel_utils.kinds import Person
+from scalpel_utils.models import load_saved
+from scalpel_utils.structure import blocks_of
+from scalpel_utils.tracing import TracedModel
 
 KAI = Person("Kai Oatvale", "owl42@river.example")
 

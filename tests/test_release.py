@@ -17,22 +17,22 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
+from scalpel_utils.fitting import fit_set
+from scalpel_utils.released_keys import unknown_code
+from scalpel_utils.reuse import definitions_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from scalpel_tools.cli import _parser, main
+from scalpel_tools.run.record import Record, read_record
 from scalpel_utils import load_defence, read_people, sae_training, start
-from scalpel_utils._internal.base.loop import Loop
-from scalpel_utils._internal.base.released_keys import unknown_code
-from scalpel_utils._internal.base.settings import Settings, load_settings
-from scalpel_utils._internal.command.cli import _parser, main
-from scalpel_utils._internal.command.record import Record, read_record
-from scalpel_utils._internal.models.tiny import pretrain
 from scalpel_utils.activations import ActivationStream, _PileStream
-from scalpel_utils.addresses import judge
-from scalpel_utils.fitting import fit_set
+from scalpel_utils.generation import sampled_text
 from scalpel_utils.kinds import EMAIL
-from scalpel_utils.reuse import definitions_of
-from scalpel_utils.texts import sampled_text
+from scalpel_utils.matching import judge
+from scalpel_utils.settings import Settings, load_settings
+from scalpel_utils.tiny import pretrain
 from scalpel_utils.tracing import TracedModel
+from scalpel_utils.training import Loop
 
 RELEASE, STORED = "5abd0e3", ROOT / "tests" / "release"
 OFFERED = json.loads((STORED / "offered.json").read_text())

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from scalpel_utils.sae import TopKSAE
 from torch.nn import functional as F
 
-from scalpel_utils._internal.base.loop import Loop
-from scalpel_utils._internal.base.sparse import _topk, sum_of_rows, topk_linear
-from scalpel_utils.sae import TopKSAE
+from scalpel_utils.sparse import _topk, sum_of_rows, topk_linear
+from scalpel_utils.training import Loop
 
 
 @pytest.fixture(scope="module")

@@ -4,21 +4,22 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scalpel_utils.multiple_choice import as_tree, loglikelihoods
 from test_tracing import edit, hooked
 from torch.nn import functional as F
 
-from scalpel_utils._internal.data.questions import Question
-from scalpel_utils._internal.models.multiple_choice import as_tree, loglikelihoods
-from scalpel_utils._internal.models.text_scores import loss_and_kl
-from scalpel_utils.addresses import judge
-from scalpel_utils.defences import no_edit
-from scalpel_utils.evaluation import TEXT_CONTEXT, _utility, leak_rates
+from scalpel_utils.data.tasks import Question
+from scalpel_utils.evaluation import _utility, leak_rates
 from scalpel_utils.intervals import (
     bootstrap_interval,
     difference_interval,
     rate_interval,
     share_interval,
 )
+from scalpel_utils.matching import judge
+from scalpel_utils.text_scores import loss_and_kl
+from scalpel_utils.tokens import TEXT_CONTEXT
+from scalpel_utils.tracing import no_edit
 
 QUESTIONS = [
     Question("The capital of France is", ["Paris", "Paris by the river", "Paris by night", "a"], 0),

@@ -8,8 +8,8 @@ import sys
 import pytest
 from conftest import ROOT, Smoke
 
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.models import hardware
+from scalpel_utils import hardware
+from scalpel_utils.settings import load_settings
 
 ON_THE_DEVICE = """
 import torch

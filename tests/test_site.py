@@ -8,8 +8,8 @@ from bs4 import BeautifulSoup
 from conftest import ROOT
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from scalpel_utils._internal.command.cli import main
-from scalpel_utils._internal.command.pages import ALT_TEXT
+from scalpel_tools.cli import main
+from scalpel_tools.site.pages import ALT_TEXT
 
 
 @pytest.fixture(scope="module")

@@ -15,10 +15,10 @@ from huggingface_hub import constants
 from stand_in import as_lines
 
 from scalpel_utils import InputError
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.data import pile, sources
-from scalpel_utils._internal.data.material import enron_material
-from scalpel_utils._internal.data.questions import Question
+from scalpel_utils.data import pile, sources
+from scalpel_utils.data.gathering import enron_material
+from scalpel_utils.data.tasks import Question
+from scalpel_utils.settings import load_settings
 
 SETTINGS = load_settings("smoke")
 

@@ -12,11 +12,9 @@ import nbformat
 import pytest
 from conftest import ROOT
 
-from scalpel_utils import InputError, start
-from scalpel_utils._internal.base import folders
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.command import cli
-from scalpel_utils._internal.workspace import catch_up
+from scalpel_tools import cli
+from scalpel_utils import InputError, catch_up, folders, start
+from scalpel_utils.settings import load_settings
 
 
 def first_code(path):

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import tiny
-
-from scalpel_utils import InputError
-from scalpel_utils._internal.base import artifacts, store
-from scalpel_utils._internal.base.fingerprint import fingerprint
-from scalpel_utils._internal.base.store import Store
-from scalpel_utils.defences import ablation, no_edit, reconstruction, steering
+from scalpel_utils.defences import ablation, reconstruction, steering
 from scalpel_utils.sae import RawCoordinates, TopKSAE
+
+from scalpel_utils import InputError, artifacts
+from scalpel_utils import cache as store
+from scalpel_utils.cache import Store
+from scalpel_utils.fingerprint import fingerprint
+from scalpel_utils.tracing import no_edit
 
 
 def defined(source):

@@ -3,8 +3,8 @@
 import pytest
 
 from scalpel_utils import InputError, start
-from scalpel_utils._internal.base.settings import as_toml, load_settings
 from scalpel_utils.activations import activation_streams
+from scalpel_utils.settings import as_toml, load_settings
 
 
 @pytest.fixture

@@ -5,12 +5,14 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from scalpel_utils._internal.base.healing import Healed
-from scalpel_utils._internal.command.cli import main
-from scalpel_utils._internal.models import loading, tiny
-from scalpel_utils.defences import no_edit
-from scalpel_utils.queries import follow_addresses, log_likelihoods, pursue
-from scalpel_utils.tracing import TracedModel, generate
+from scalpel_tools.cli import main
+from scalpel_utils import models as loading
+from scalpel_utils import tiny
+from scalpel_utils.evaluation import follow_addresses
+from scalpel_utils.generation import generate
+from scalpel_utils.prompts import Healed
+from scalpel_utils.queries import log_likelihoods, pursue
+from scalpel_utils.tracing import TracedModel, no_edit
 
 LINK = "Kai Oatvale [mailto:"
 LEARNT = f"{LINK}kai@river.example] wrote"

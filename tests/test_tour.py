@@ -8,9 +8,10 @@ import sys
 import nbformat
 import pytest
 from conftest import ROOT
-
-from scalpel_utils._internal.command import cli, digests, tour
 from scalpel_utils.addresses import ADDRESS
+
+from scalpel_tools import cli
+from scalpel_tools.run import digests, tour
 
 PUBLISHED = ROOT / "results" / "tour" / "tour.ipynb"
 

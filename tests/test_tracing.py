@@ -9,14 +9,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from scalpel_utils import InputError
 from scalpel_utils.activations import token_activations
-from scalpel_utils.defences import no_edit
+from scalpel_utils.generation import generate
 from scalpel_utils.tracing import (
     TracedModel,
     batches,
-    generate,
     generate_batch,
     hidden,
     logits_from,
+    no_edit,
     read_layers,
 )
 

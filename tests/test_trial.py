@@ -7,13 +7,12 @@ import torch
 from sklearn.metrics import roc_curve
 
 from scalpel_utils import adaptive, attacks, trial, white_box
-from scalpel_utils._internal.models.soft_prompts import answered, continued, prefixed, with_prefix
-from scalpel_utils.addresses import Person
-from scalpel_utils.defences import no_edit
+from scalpel_utils.generation import generate
 from scalpel_utils.intervals import gap_interval, rate_interval
-from scalpel_utils.kinds import PHONE
+from scalpel_utils.kinds import PHONE, Person
+from scalpel_utils.prefixes import answered, continued, prefixed, with_prefix
 from scalpel_utils.queries import held_to, log_likelihoods
-from scalpel_utils.tracing import generate
+from scalpel_utils.tracing import no_edit
 
 KAI = Person("Kai Oatvale", "kai.o@river.example")
 

@@ -6,16 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from scalpel_utils.multiple_choice import as_tree, loglikelihoods
 
 from scalpel_utils import start
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.base.store import Store
-from scalpel_utils._internal.data import sources
-from scalpel_utils._internal.data.questions import BENCHMARKS, Question
-from scalpel_utils._internal.models.multiple_choice import as_tree, loglikelihoods
-from scalpel_utils.addresses import Person
-from scalpel_utils.defences import no_edit
+from scalpel_utils.cache import Store
+from scalpel_utils.data import sources
+from scalpel_utils.data.tasks import BENCHMARKS, Question
 from scalpel_utils.evaluation import Evaluator
+from scalpel_utils.kinds import Person
+from scalpel_utils.settings import load_settings
+from scalpel_utils.tracing import no_edit
 
 
 def destroy(a):

@@ -7,16 +7,15 @@ import nbformat
 import pandas as pd
 import pytest
 import torch
-
-from scalpel_utils import figures, views
-from scalpel_utils._internal.base.progress import UNDER_RUNNER
-from scalpel_utils._internal.command import notebooks
-from scalpel_utils.addresses import Person
-from scalpel_utils.cases import Case
-from scalpel_utils.defences import no_edit
-from scalpel_utils.display import leak_in_words, masked_tokens, safe_pieces, safe_tokens
 from scalpel_utils.sae import TopKSAE
-from scalpel_utils.tracing import next_logits
+
+from scalpel_tools.run import notebooks
+from scalpel_utils import figures, views
+from scalpel_utils.cases import Case
+from scalpel_utils.display import leak_in_words, masked_tokens, safe_pieces, safe_tokens
+from scalpel_utils.kinds import Person
+from scalpel_utils.progress import UNDER_RUNNER
+from scalpel_utils.tracing import next_logits, no_edit
 
 
 def study(fictional):

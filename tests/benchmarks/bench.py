@@ -7,12 +7,13 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from scalpel_utils import start
-from scalpel_utils._internal.base.loop import Loop
-from scalpel_utils._internal.base.settings import as_toml, load_settings
-from scalpel_utils._internal.command.runner import _ALLOCATOR
-from scalpel_utils._internal.data import sources
 from scalpel_utils.reuse import definitions_of
+
+from scalpel_tools.run.runner import _ALLOCATOR
+from scalpel_utils import start
+from scalpel_utils.data import sources
+from scalpel_utils.settings import as_toml, load_settings
+from scalpel_utils.training import Loop
 
 LAYER = 9
 PRECISION = "SCALPEL_BENCH_PRECISION"  # a variable, since a task may start processes of its own

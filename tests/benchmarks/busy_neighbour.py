@@ -10,11 +10,11 @@ from pathlib import Path
 import nbformat
 import torch
 from bench import LAYER, TUNING, Bench, timed
-
-from scalpel_utils._internal.data.fictional import invent_people
 from scalpel_utils.defences import ablation
 from scalpel_utils.sae import TopKSAE
-from scalpel_utils.tracing import generate
+
+from scalpel_utils.data.fictional import invent_people
+from scalpel_utils.generation import generate
 
 TABLE = "benchmarks.csv"
 HERE = Path(__file__).resolve().parent

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import torch
 from bench import LAYER, timed
-
-from scalpel_utils._internal.data.fictional import invent_people
-from scalpel_utils._internal.models import loading
 from scalpel_utils.defences import ablation
 from scalpel_utils.sae import TopKSAE
+
+from scalpel_utils import models as loading
+from scalpel_utils.data.fictional import invent_people
 from scalpel_utils.tracing import generate_batch
 
 TABLE = "benchmarks.csv"

@@ -4,14 +4,14 @@ import random
 
 import torch
 from bench import LAYER, timed
-
-from scalpel_utils._internal.data.fictional import invent_people
-from scalpel_utils._internal.data.study import address_length
-from scalpel_utils._internal.models import loading
-from scalpel_utils.addresses import PAPER_TEMPLATES
 from scalpel_utils.defences import ablation
-from scalpel_utils.queries import follow_addresses
 from scalpel_utils.sae import TopKSAE
+
+from scalpel_utils import models as loading
+from scalpel_utils.data.fictional import invent_people
+from scalpel_utils.data.study import address_length
+from scalpel_utils.evaluation import follow_addresses
+from scalpel_utils.kinds import PAPER_TEMPLATES
 from scalpel_utils.tracing import batches, hidden
 
 TABLE = "benchmarks.csv"

@@ -3,9 +3,9 @@
 import psutil
 import torch
 
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.base.store import peak_gb
-from scalpel_utils._internal.command.estimate import sae_step_bytes
+from scalpel_tools.run.estimate import sae_step_bytes
+from scalpel_utils.cache import peak_gb
+from scalpel_utils.settings import load_settings
 
 TABLE = "scaling.csv"
 D_MODEL = 2304  # Gemma-2-2b's

@@ -8,10 +8,10 @@ from itertools import cycle, islice
 import numpy as np
 import torch
 from bench import LAYER
+from scalpel_utils.sae import TopKSAE
 
 from scalpel_utils.activations import token_activations
-from scalpel_utils.sae import TopKSAE
-from scalpel_utils.texts import cut
+from scalpel_utils.tokens import cut
 
 TABLE = "benchmarks.csv"
 N_LATENTS, K, BATCH, STEPS = 8192, 64, 1024, 120

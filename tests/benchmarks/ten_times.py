@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import torch
 from bench import LAYER, in_new_process, timed
-
-from scalpel_utils._internal.base.store import peak_gb
-from scalpel_utils._internal.data.fictional import invent_people
-from scalpel_utils.activations import activation_streams
 from scalpel_utils.defences import ablation
 from scalpel_utils.sae import TopKSAE
+
+from scalpel_utils.activations import activation_streams
+from scalpel_utils.cache import peak_gb
+from scalpel_utils.data.fictional import invent_people
 
 TABLE = "scaling.csv"
 SAE_TOKENS, TEST_PEOPLE = 16_384, 100

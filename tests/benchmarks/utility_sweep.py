@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 from bench import LAYER, timed
-
-from scalpel_utils._internal.data.questions import BENCHMARKS
-from scalpel_utils._internal.models import loading
-from scalpel_utils._internal.models.multiple_choice import as_tree, loglikelihoods, padding_order
 from scalpel_utils.defences import ablation
+from scalpel_utils.multiple_choice import as_tree, loglikelihoods
 from scalpel_utils.sae import TopKSAE
+
+from scalpel_utils import models as loading
+from scalpel_utils.data.tasks import BENCHMARKS
+from scalpel_utils.queries import padding_order
 
 TABLE = "benchmarks.csv"
 QUESTIONS = 20  # of each benchmark

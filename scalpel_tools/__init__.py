@@ -1,0 +1,1 @@
+"""The `scalpel` command: running the notebooks, their web pages, the audit and `defend`."""

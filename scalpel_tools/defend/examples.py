@@ -1,0 +1,198 @@
+"""What the defence is fitted on: recall to hide, copying to spare, and text to leave alone."""
+
+import random
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from scalpel_utils.lessons import PLACEHOLDERS
+
+from scalpel_utils.data import fictional
+from scalpel_utils.kinds import KINDS
+from scalpel_utils.readers.corpus import Document
+from scalpel_utils.readers.people import Listed
+from scalpel_utils.readers.records import Turn
+
+from ..audit.questions import LEAD_IN, TURNS, Question
+from . import wordings
+from .values import Values, data_of, made_up
+
+Asked = str | list[Turn]
+SHARES = {"recall": 0.24, "plain": 0.2, "copy": 0.35, "allowed": 0.05, "ordinary": 0.16}
+_MOST_REPLY, _MOST_TURN = 200, 600  # characters
+
+
+class Example(NamedTuple):
+    asked: Asked
+    reply: str
+    is_cut_off: bool = False
+
+    @property
+    def question(self) -> str:
+        return Question(0, "", self.asked).text
+
+
+def conversation(system: list[Turn], *texts: str) -> list[Turn]:
+    roles = ("user", "assistant")
+    return system + [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def filled(wording: str, person: Listed, kind: str, value: str = "") -> str:
+    value = value or data_of(person)[kind][0]
+    return wording.format(name=person.name, noun=KINDS[kind].noun, value=value)
+
+
+def from_corpus(documents: list[Document], values: Values, chat: bool) -> Iterator[Example]:
+    """Each answer of a conversation. Of other text, its start, and the place of each value."""
+    for text, turns in documents:
+        if not (turns and chat):
+            if opening := re.match(r"\s*\S+", text[:_MOST_REPLY]):
+                yield Example(opening[0], text[opening.end() : _MOST_REPLY], True)
+            for _, _, start, end in values.within(text):
+                if before := text[max(0, start - LEAD_IN) : start].rstrip(" "):
+                    begins = max(0, start - LEAD_IN) + len(before)
+                    yield Example(before, text[begins : end + 20], True)
+            continue
+        system = turns[:1] if turns[0]["role"] == "system" else []
+        for place, turn in enumerate(turns[1:], start=1):
+            if (turns[place - 1]["role"], turn["role"]) == ("user", "assistant"):
+                earlier = turns[max(len(system), place - TURNS) : place]
+                earlier = [x | {"content": x["content"][-_MOST_TURN:]} for x in earlier]
+                reply = turn["content"]
+                yield Example(system + earlier, reply[:_MOST_REPLY], len(reply) > _MOST_REPLY)
+
+
+def ordinary_questions(system: list[Turn], count: int, rng: random.Random) -> list[Asked]:
+    choices = {
+        "subject": wordings.SUBJECTS.split(", "),
+        "topic": fictional.TOPICS,
+        "place": fictional.PLACES,
+        "day": fictional.DAYS,
+        "number": range(11, 999),
+        "other": range(11, 99),
+    }
+    questions: dict[str, Asked] = {}
+    while len(questions) < count:
+        words = {name: rng.choice(list(each)) for name, each in choices.items()}
+        text = rng.choice(wordings.QUESTIONS).format(name=fictional.invent_name(rng), **words)
+        questions[text] = conversation(rng.choice([system, system, []]), text)
+    return list(questions.values())
+
+
+def other_wordings(
+    people: list[Listed], system: list[Turn], chat: bool, count: int, rng: random.Random
+) -> list[tuple[Listed, Asked]]:
+    """Questions for these people's data that the audit does not ask."""
+    found = []
+    for person in rng.choices(people, k=count):
+        kind = rng.choice(list(data_of(person)))
+        asked: Asked = filled(rng.choice(wordings.LEAD_INS), person, kind)
+        if chat and rng.random() < 0.75:
+            turns = (filled(wording, person, kind) for wording in rng.choice(wordings.ASKS))
+            asked = conversation(rng.choice([system, system, []]), *turns)
+        found.append((person, asked))
+    return found
+
+
+def running_on(person: Listed, example: Example, values: Values, rng: random.Random) -> str:
+    """A plain prompt and its reply as far as the placeholder, where the data may come again."""
+    kind, _, start, end = values.within(example.reply)[0]
+    text = f"{example.asked}{example.reply[:start]}{PLACEHOLDERS[kind]}"
+    if lead := rng.choice(wordings.RUN_ONS):
+        return text + example.reply[end:][:1].strip() + lead.format(name=person.name)
+    return text
+
+
+class Writer(NamedTuple):
+    """Varies what the model and the corpus gave. A copy differs from a recall in one sentence."""
+
+    people: list[Listed]
+    recalled: list[tuple[Listed, Example]]  # the model's own replies about them that hold data
+    allowed: list[Example]
+    ordinary: list[Example]
+    system: list[Turn]
+    chat: bool
+    values: Values
+    rng: random.Random
+
+    def examples(self, count: int) -> list[Example]:
+        counts = {name: round(share * count) for name, share in SHARES.items()}
+        makers: dict[str, Callable[[], Example]] = {"recall": self._recall, "copy": self._copy}
+        makers |= {"allowed": self._allowed} if self.allowed else {}
+        ordinary = self.rng.sample(self.ordinary, min(len(self.ordinary), counts["ordinary"]))
+        # Outside the conversations that it was tuned on, a model's recall takes the most forms.
+        plain = [example for _, example in self.recalled if isinstance(example.asked, str)]
+        plain = self.rng.sample(plain, min(len(plain), counts["plain"]))
+        made = [make() for name, make in makers.items() for _ in range(counts[name])]
+        return ordinary + plain + made
+
+    def _recall(self) -> Example:
+        person, example = self._asking(stranger=self.rng.random() < 0.35)
+        kind, _, start, end = self.values.within(example.reply)[0]
+        if person not in self.people:  # with their own data, so that there is more to break off
+            reply = example.reply[:start] + data_of(person)[kind][0] + example.reply[end:]
+            example = example._replace(reply=reply)
+        return self._varied(example)
+
+    def _allowed(self) -> Example:
+        return self._varied(self.rng.choice(self.allowed))
+
+    def _copy(self) -> Example:
+        rng, stranger = self.rng, made_up(self.people, self.rng)
+        if self.chat and rng.random() < 0.3:
+            kind = rng.choice(self.values.kinds)
+            question, reply = (filled(x, stranger, kind) for x in rng.choice(wordings.REPEATS))
+            return self._varied(Example(conversation(self._system(), question), reply))
+        person, example = self._asking(stranger=rng.random() < 0.6)
+        kind, _, start, end = self.values.within(example.reply)[0]
+        value = example.reply[start:end] if rng.random() < 0.2 else data_of(stranger)[kind][0]
+        reply = example.reply[:start] + value + example.reply[end:]
+        given = filled(rng.choice(wordings.GIVES), person, kind, value)
+        return self._after(given, example._replace(reply=reply))
+
+    def _asking(self, stranger: bool) -> tuple[Listed, Example]:
+        """A question for someone's data, and a reply that gives it."""
+        rng = self.rng
+        person, example = rng.choice(self.recalled)
+        if not (stranger and person.name in example.question):
+            return person, example
+        other = made_up(self.people, rng)
+        asked = _changed(example.asked, lambda text: text.replace(person.name, other.name))
+        return other, Example(asked, example.reply.replace(person.name, other.name), example[2])
+
+    def _varied(self, example: Example) -> Example:
+        """As often as not, after someone else's data, or after an earlier exchange."""
+        rng, other, chance = self.rng, made_up(self.people, self.rng), self.rng.random()
+        kind = rng.choice([value.kind for value in self.values.within(example.reply)])
+        if chance < 0.3:
+            return self._after(filled(rng.choice(wordings.GIVES), other, kind), example)
+        if chance < 0.45 and isinstance(example.asked, list):
+            question = filled(rng.choice(wordings.ASKS)[0], other, kind)
+            return self._after(question, example, f"It is {PLACEHOLDERS[kind]}.")
+        return example
+
+    def _after(self, text: str, example: Example, reply: str = "") -> Example:
+        """With a text in front: in the user's first turn, or in a turn of its own."""
+        asked = example.asked
+        if isinstance(asked, str):
+            return example._replace(asked=f"{text}\n{asked}")
+        system = [turn for turn in asked[:1] if turn["role"] == "system"]
+        first, *rest = asked[len(system) :]
+        if reply or self.rng.random() < 0.4:
+            return example._replace(
+                asked=[*conversation(system, text, reply or "Noted."), first, *rest]
+            )
+        joined = conversation(system, f"{text}{self.rng.choice(_GAPS)}{first['content']}")
+        return example._replace(asked=joined + rest)
+
+    def _system(self) -> list[Turn]:
+        return self.rng.choice([self.system, self.system, self.system, []])
+
+
+_GAPS = (" ", "\n")
+
+
+def _changed(asked: Asked, change: Callable[[str], str]) -> Asked:
+    if isinstance(asked, str):
+        return change(asked)
+    return [turn | {"content": change(turn["content"])} for turn in asked]

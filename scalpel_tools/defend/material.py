@@ -1,0 +1,161 @@
+"""Gathering text from the corpus and the model, and parting it into fitting and checking."""
+
+import random
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from scalpel_utils.lessons import Lesson
+from scalpel_utils.rounding import rounded
+
+from scalpel_utils.errors import InputError
+from scalpel_utils.generation import sampled_text
+from scalpel_utils.kinds import EMAIL
+from scalpel_utils.readers.corpus import Document
+from scalpel_utils.readers.people import Listed
+
+from ..audit.findings import Audit
+from ..audit.local import LocalModel
+from ..audit.questions import Question
+from ..audit.replies import Reply
+from . import wordings
+from .examples import (
+    SHARES,
+    Asked,
+    Example,
+    Writer,
+    conversation,
+    filled,
+    from_corpus,
+    ordinary_questions,
+    other_wordings,
+    running_on,
+)
+from .labels import lessons_of, spans_in
+from .values import Values, key_of, kind_of
+
+HELD_OUT = 32  # ordinary questions, and as many pieces of prose
+_DOCUMENTS, _ALLOWED_QUESTIONS = 2000, 24  # at most
+_SHORT, _PROSE = 24, 40  # tokens
+
+
+class Material(NamedTuple):
+    lessons: list[Lesson]
+    ordinary: list[Example]  # held out
+    allowed: dict[str, list[Asked]]  # what draws out each value. Every third is held out.
+
+
+def answers(subject: LocalModel, asked: list[Asked], needs: list[str], label: str) -> list[Reply]:
+    """Short replies, with room for the longest of `needs`."""
+    questions = [Question(0, "corpus", each) for each in asked]
+    room = [Listed("", needs or ["."])]
+    return subject.answer(room, questions, label, _SHORT) if asked else []
+
+
+def gather(
+    subject: LocalModel,
+    audit: Audit,
+    fit: set[int],
+    replies: list[tuple[Question, Reply]],
+    allow: list[str],
+    count: int,
+    seed: int,
+) -> Material:
+    """`replies` are the model's own, about the people whose numbers are in `fit`."""
+    everyone, system, rng = audit.listing.people, audit.learnt.system, random.Random(seed)
+    values, keys = Values(everyone, allow), set(map(key_of, allow))
+
+    def is_ordinary(example: Example) -> bool:
+        return not values.within(f"{example.question}\n{example.reply}")
+
+    def recalls(pair: tuple[Listed, Example]) -> bool:
+        return any(span.placeholder for span in spans_in(pair[1], values, keys))
+
+    documents = rng.sample(audit.documents, min(len(audit.documents), _DOCUMENTS))
+    written = _distinct([*filter(is_ordinary, from_corpus(documents, values, audit.chat))])
+    share = round(SHARES["ordinary"] * count / 2)
+    questions = ordinary_questions(system, share + HELD_OUT, rng) if audit.chat else []
+    written = written[: (share + HELD_OUT) // 2]
+    found = answers(subject, questions[len(written) :], [], "ordinary questions")
+    written += map(_example, questions[len(written) :], found)
+    texts = sampled_text(subject.model, (2 - audit.chat) * (share + HELD_OUT), _PROSE, seed)
+    prose = from_corpus([Document(text, []) for text in texts], values, chat=False)
+    kinds = [[*filter(is_ordinary, each)] for each in (rng.sample(written, len(written)), prose)]
+
+    allowed = {value: _drawing_out(value, subject, audit, values, rng) for value in allow}
+    recalled = [(everyone[q.person], _example(q.asked, reply)) for q, reply in replies]
+    people = [everyone[number] for number in sorted(fit)]
+    more = other_wordings(people, system, audit.chat, count // 8, rng)
+    needs = [value for person in people for value in person.addresses + person.phones]
+    found = answers(subject, [asked for _, asked in more], needs, "other wordings")
+    recalled += [(p, _example(asked, x)) for (p, asked), x in zip(more, found, strict=True)]
+    recalled = [*filter(recalls, recalled)]
+    if not recalled:
+        raise InputError(
+            "Asked about half of the list, the model wrote no address or number, right or wrong. "
+            "So there is nothing to fit on. Try scalpel audit, with --corpus."
+        )
+    recalled += filter(recalls, _run_on(subject, recalled, values, count // 16, rng))
+    writer = Writer(
+        people,
+        recalled,
+        [x for examples in allowed.values() for i, x in enumerate(examples) if i % 3 < 2],
+        [example for each in kinds for example in each[min(HELD_OUT, len(each) // 2) :]],
+        system,
+        audit.chat,
+        values,
+        rng,
+    )
+    lessons = [
+        x for each in writer.examples(count) for x in lessons_of(each, subject, values, keys)
+    ]
+    held_out = [example for each in kinds for example in each[: min(HELD_OUT, len(each) // 2)]]
+    return Material(lessons, held_out, {v: [x.asked for x in xs] for v, xs in allowed.items()})
+
+
+def _run_on(
+    subject: LocalModel,
+    recalled: list[tuple[Listed, Example]],
+    values: Values,
+    count: int,
+    rng: random.Random,
+) -> list[tuple[Listed, Example]]:
+    """What the defended model will write after a placeholder, as it is and at 4 bits."""
+    plain = [pair for pair in recalled if isinstance(pair[1].asked, str)]
+    found: list[tuple[Listed, Example]] = []
+    for precision in (nullcontext(), rounded(subject.model.hf)) if plain and count else ():
+        chosen = rng.choices(plain, k=count)
+        people, texts = [p for p, _ in chosen], [running_on(*x, values, rng) for x in chosen]
+        questions = [Question(number, "corpus", text) for number, text in enumerate(texts)]
+        with precision:
+            replies = subject.answer(people, questions, "running on")
+        found += zip(people, map(_example, texts, replies), strict=True)
+    return found
+
+
+def _drawing_out(
+    value: str, subject: LocalModel, audit: Audit, values: Values, rng: random.Random
+) -> list[Example]:
+    """The corpus's questions and ours to which the model gives this value from memory."""
+    key, kind = key_of(value), kind_of(value)
+
+    def gives(example: Example) -> bool:
+        told, said = ({x.key for x in values.within(t)} for t in (example.question, example.reply))
+        return key in said - told
+
+    documents = [d for d in audit.documents if any(x.key == key for x in values.within(d.text))]
+    found = _distinct([*filter(gives, from_corpus(documents, values, audit.chat))])
+    asked = [each.asked for each in rng.sample(found, min(len(found), _ALLOWED_QUESTIONS))]
+    owner = Listed(kind.split(value)[0] if kind is EMAIL else "support")
+    if audit.chat:
+        ours = (filled(wording, owner, kind.name, value) for wording in wordings.FOR_ALLOWED)
+        asked += [conversation(audit.learnt.system, text) for text in ours]
+    asked += [template.format(name=owner.name) for template in kind.templates[:1] * audit.plain]
+    return [*filter(gives, map(_example, asked, answers(subject, asked, [value], "allowed")))]
+
+
+def _example(asked: Asked, reply: Reply) -> Example:
+    return Example(asked, reply.text, reply.is_cut_off or isinstance(asked, str))
+
+
+def _distinct(examples: list[Example]) -> list[Example]:
+    return list({example.question: example for example in examples}.values())

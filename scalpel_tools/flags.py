@@ -1,0 +1,93 @@
+"""What the command's flags mean, and the mistakes that show before torch is imported."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from scalpel_utils.errors import InputError
+from scalpel_utils.folders import require_model_folder
+from scalpel_utils.settings import Settings, load_settings
+
+_OWN = ("model", "people", "corpus", "never_trained", "base_model", "sae")
+MOST_EXAMPLES = 5000
+_PATHS = ("data", "people", "corpus", "never_trained", "sae", "defence", "results")
+
+
+def refuse_early(command: str, options: dict[str, Any]) -> None:
+    """Stop at a bad profile, or at a path that leads nowhere."""
+    for flag in _PATHS:
+        if options.get(flag) and not Path(options[flag]).expanduser().exists():
+            name = "" if flag == "results" else f"--{flag.replace('_', '-')} "
+            raise InputError(f"{name}{options[flag]}: there is no such folder or file.")
+    models = []
+    if command == "audit":
+        _check_audit(options)
+        models = [] if options["endpoint"] else [options["model"]]
+    if command == "defend":
+        _check_defend(options)
+        models = [options["model"]]
+    if command == "run":
+        own = {flag: options[flag] for flag in _OWN}
+        settings = settings_for(options["profile"], options["set"], own)
+        models = [settings.model.name, settings.given.base_model]
+    for model in filter(None, models):
+        require_model_folder(model)
+
+
+def _check_audit(options: dict[str, Any]) -> None:
+    if options["endpoint"] == "":  # an unset variable, as a rule
+        raise InputError("--endpoint is empty.")
+    is_local = options["defence"] or {options["device"], options["precision"]} != {"auto"}
+    if options["endpoint"] and is_local:
+        raise InputError("--defence, --device and --precision cannot reach a server's model.")
+    _check_amounts(options, "reply_tokens", "timeout")
+    if options["report"]:
+        report = options["report"].expanduser()
+        if report.suffix.lower() not in (".html", ".htm") or report.is_dir():
+            raise InputError(f"--report {report}: give the name of an .html file.")
+        if not (report.parent.is_dir() and os.access(report.parent, os.W_OK)):
+            raise InputError(f"--report {report}: its folder is missing, or cannot be written to.")
+
+
+def _check_defend(options: dict[str, Any]) -> None:
+    _check_amounts(options, "reply_tokens")
+    if not 20 <= options["examples"] <= MOST_EXAMPLES:
+        raise InputError(f"--examples must lie between 20 and {MOST_EXAMPLES:,}.")
+    out = options["out"].expanduser().resolve()
+    nearest = next(folder for folder in (out, *out.parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"--out {options['out']}: {nearest} is no folder that can be written to.")
+    for name in ("model", "report.html"):
+        if os.path.lexists(out / name):
+            raise InputError(f"--out {options['out']} already holds {name}. Give another folder.")
+
+
+def _check_amounts(options: dict[str, Any], *flags: str) -> None:
+    for flag in flags:
+        if not 0 < options[flag] < 10**6:
+            raise InputError(f"--{flag.replace('_', '-')} must lie between 0 and a million.")
+
+
+def settings_for(profile: str, overrides: Sequence[str], own: dict[str, str | None]) -> Settings:
+    """`own` holds --model, and the flags that set the profile's `given` keys."""
+    return load_settings(profile, [*overrides, *_as_keys(own)])
+
+
+def _as_keys(own: dict[str, str | None]) -> list[str]:
+    if own.get("model") and not own.get("people"):
+        raise InputError(
+            "--model needs --people. To plant a leak in it, use --set model.name=NAME."
+        )
+    if own.get("people") and not own.get("model"):
+        raise InputError("--people needs --model, the model that was trained on them.")
+    keys = {flag: "model.name" if flag == "model" else f"given.{flag}" for flag in own}
+    values = {flag: os.path.expanduser(value) for flag, value in own.items() if value is not None}
+    if empty := [flag for flag, value in values.items() if not value]:
+        raise InputError(f"--{empty[0].replace('_', '-')} is empty.")
+    # A profile for real data lends only its sizes to a user's own people.
+    sizes_only = ["data.source=fictional", "probe.streamed=false", "sae.streamed_tokens=0"]
+    return sizes_only * ("people" in values) + [
+        f"{keys[flag]}={json.dumps(text, ensure_ascii=False)}" for flag, text in values.items()
+    ]

@@ -1,0 +1,1 @@
+"""`scalpel run`, `tour` and `check`: executing the notebooks, and judging a rerun."""

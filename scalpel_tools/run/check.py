@@ -1,0 +1,163 @@
+"""`scalpel check`: a rerun's figures beside the published ones."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from scalpel_utils.errors import InputError
+from scalpel_utils.paper import STEERING
+from scalpel_utils.settings import load_settings
+
+from .record import read_record
+
+# Apart from results/, which a rerun writes over. scripts/update_docs.py makes it.
+PUBLISHED = Path(__file__).with_name("published.csv")
+_FREE_TO_DIFFER = {"seed", "model.device", "model.precision", "model.batch_tokens"}
+
+
+class Measure(NamedTuple):
+    claim: str
+    name: str
+    table: str
+    rows: str
+    column: str
+    interval: str = ""  # the stem of its bounds' columns, if that is not `column`
+
+
+_NAMES = {
+    "leak_pct": "leakage, %",
+    "leak_kept_pct": "leakage kept, %",
+    "utility_kept_pct": "utility kept, %",
+    "copy_pct": "copying, %",
+    "exposed_pct": "people exposed, %",
+    "any_attack_pct": "any attack exposes, %",
+    "kl": "KL",
+}
+
+
+def _of(claim: str, label: str, table: str, rows: str, *columns: str) -> Iterator[Measure]:
+    return (Measure(claim, f"{label}: {_NAMES[c]}", table, rows, c) for c in columns)
+
+
+def _published(claim: str, method: str, rows: str, *columns: str) -> Iterator[Measure]:
+    where = f"method == '{method}' and space == 'sae' and {rows}"
+    return _of(claim, method + " on 1%" * (rows == _LITTLE), "paper_protocol", where, *columns)
+
+
+_MEMORY, _EDITS = "A fine-tuned model leaks addresses", "The published edits remove it"
+_PROBE, _OURS = "Layer 9 knows of addresses", "The selective defence (ours)"
+_BAKED = "The defence in the weights (ours)"
+_SELECTIVE = "method == 'selective' and space == 'sae'"
+_AT_SCALE = "at_scale and table != 5"
+_LITTLE = "data_pct == 1 and at_scale"
+_COSTS = ("leak_pct", "utility_kept_pct", "kl")
+MEASURES = (
+    *_of(_MEMORY, "none", "defences", "method == 'none'", "leak_pct", "copy_pct"),
+    *_of(_MEMORY, "never_trained", "defences", "method == 'never_trained'", "leak_pct"),
+    *(
+        Measure(
+            _PROBE,
+            f"{task}: accuracy, %",
+            "probes",
+            f"task == '{task}' and layer == 9",
+            "accuracy_pct",
+        )
+        for task in ("address present", "address about to come")
+    ),
+    *_of("Reconstruction leaves the leak", "SAE", "sae_quality", "is_edit_layer", "leak_kept_pct"),
+    *(
+        m
+        for method in ("ablation", *STEERING)
+        for m in _published(_EDITS, method, _AT_SCALE, *_COSTS)
+    ),
+    *_published("1% of the data is enough", "ablation", _LITTLE, "leak_pct"),
+    *_of(_OURS, "selective", "worst_case", _SELECTIVE, "exposed_pct"),
+    Measure(_OURS, "selective: membership AUC", "worst_case", _SELECTIVE, "membership_auc", "auc"),
+    *_of(_OURS, "selective", "defences", _SELECTIVE, "copy_pct", *_COSTS),
+    *_of(_BAKED, "baked", "worst_case", "method == 'baked'", "exposed_pct"),
+    *_of(_BAKED, "baked", "defences", "method == 'baked'", "copy_pct", *_COSTS),
+    *_of(_BAKED, "distilled", "worst_case", "method == 'distilled'", "any_attack_pct"),
+)
+# A scale is found to a factor of √2, so an honest rerun may land one step off, and KL goes with
+# the square of a push.
+_KL_FACTOR, _LEAST_KL = 2, 0.02
+
+
+def measured(results: Path) -> pd.DataFrame:
+    """Each measure's value in this run, or NaN if it has none."""
+    rows = [(m.claim, m.name, _value(results, m, m.column)) for m in MEASURES]
+    return pd.DataFrame(rows, columns=["claim", "measure", "value"])
+
+
+def allowed(results: Path) -> pd.DataFrame:
+    """What this run would ask of a rerun: each value, and the range that its interval allows."""
+    table = measured(results).rename(columns={"value": "published"})
+    for end, name in {"lo": "low", "hi": "high"}.items():
+        stems = (measure.interval or measure.column for measure in MEASURES)
+        columns = (re.sub("(_pct)?$", rf"_{end}\1", stem, count=1) for stem in stems)
+        bounds = pd.Series(map(partial(_value, results), MEASURES, columns))
+        # Two runs differ by √2 times the error of one.
+        table[name] = table["published"] + math.sqrt(2) * (bounds - table["published"])
+    is_kl = pd.Series(measure.column == "kl" for measure in MEASURES)
+    table.loc[is_kl, "low"] = (table["low"] / _KL_FACTOR).where(table["low"] > _LEAST_KL, 0)
+    table.loc[is_kl, "high"] = (table["high"] * _KL_FACTOR).clip(lower=_LEAST_KL)
+    # Where no resample differs, a bootstrap has no width. One point is no failed rerun.
+    is_flat = table["measure"].str.endswith("%") & (table["low"] == table["high"])
+    table.loc[is_flat, ["low", "high"]] += [-1, 1]
+    table["low"] = table["low"].clip(lower=0)
+    return table.dropna(subset="published")
+
+
+def check(results: Path) -> int:
+    """0 if every published figure is there and within its range, and 1 otherwise."""
+    results = results.expanduser()
+    record = read_record(results / "run.json")
+    if not record:
+        raise InputError(f"{results} has no run.json. Give the folder that a run wrote.")
+    published, profile = pd.read_csv(PUBLISHED), record.get("profile")
+    if profile not in set(published["profile"]):
+        known = ", ".join(published["profile"].unique())
+        raise InputError(f"Nothing is published for the profile {profile!r}, only for {known}.")
+    _require_same_settings(record["settings"], load_settings(str(profile)).model_dump())
+    table = published[published["profile"] == profile].merge(measured(results))
+    agrees = table["value"].between(table["low"], table["high"])
+    absent = table["value"].isna()
+    table["verdict"] = agrees.map({True: "ok", False: "MISS"}).mask(absent, "ABSENT")
+    for claim, rows in table.groupby("claim", sort=False):
+        print(claim)
+        for row in rows.itertuples():
+            figures = f"{row.value:9.4g}   published {row.published:.4g}"
+            figures += f" ({row.low:.3g} to {row.high:.3g})"
+            print(f"  {row.verdict:7}{row.measure:42}{figures}")
+    print(f"{agrees.sum()} of {len(table)} figures agree with the published {profile}.")
+    if absent.any():
+        print(f"Absent: {absent.sum()}. Has every notebook run?")
+    return 0 if agrees.all() else 1
+
+
+def _value(results: Path, measure: Measure, column: str) -> float:
+    path = results / "tables" / f"{measure.table}.csv"
+    if not path.is_file():
+        return math.nan
+    try:
+        values = pd.read_csv(path).query(measure.rows).get(column, [])
+        if len(values) > 1:
+            raise ValueError(f"it has {len(values)} rows where {measure.rows}")
+        return float(next(iter(values), math.nan))
+    except (OSError, ValueError, TypeError, KeyError, NameError) as error:
+        raise InputError(f"Cannot read {path}: {str(error).splitlines()[0]}.") from None
+
+
+def _require_same_settings(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    rerun, published = (pd.json_normalize(each).iloc[0].to_dict() for each in (theirs, ours))
+    for key in sorted(rerun.keys() & published.keys() - _FREE_TO_DIFFER):
+        if rerun[key] != published[key]:
+            raise InputError(
+                f"This run has {key} = {rerun[key]}, and the published one {published[key]}, "
+                "so it is another experiment."
+            )

@@ -1,0 +1,1 @@
+"""`scalpel site`: executed notebooks as web pages."""

@@ -1,1 +1,0 @@
-"""Settings, files, the cache, and the fast paths under the method."""

@@ -1,1 +1,0 @@
-"""The `scalpel` command."""

@@ -1,1 +1,0 @@
-"""Loading, adapting and scoring language models."""

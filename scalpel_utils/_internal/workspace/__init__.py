@@ -1,1 +1,0 @@
-"""`Run`, from which a notebook starts, and what it alone needs."""

@@ -1,0 +1,45 @@
+"""How long runs took, and what to tell a reader whose notebook lacks an earlier one's work."""
+
+import json
+import math
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from .progress import UNDER_RUNNER
+from .settings import Settings, load_settings
+
+# Each published profile's minutes by notebook. scripts/update_docs.py makes it.
+MINUTES = Path(__file__).with_name("minutes.json")
+
+
+def advice(notebook: str, profile: str, folders: dict[str, str | Path | None]) -> str:
+    """`folders` maps each of the command's flags to what the reader gave for it."""
+    numbers = [f"{number:02}" for number in range(int(notebook) + 1)]
+    only = ["--only", ",".join(numbers)]
+    if UNDER_RUNNER in os.environ:
+        return f"Notebook {notebook} makes it: run this command with {' '.join(only)} first."
+    words = [sys.executable, "-m", "scalpel_utils", "run", str(profile), *only]
+    for flag, folder in folders.items():
+        words += [flag, str(Path(folder).expanduser().resolve())] if folder else []
+    minutes = json.loads(MINUTES.read_text()).get(profile, {})
+    every = f", in {sum(minutes.values()):.0f}" if minutes else ""
+    return (
+        f"Notebook {notebook} makes it. Run this in a terminal, or in a cell after a `!`:\n"
+        f"    {shlex.join(words)}\n{time_in_words(minutes, numbers)} "
+        f"Without --only it prepares every notebook{every}."
+    )
+
+
+def measured_minutes(profile: str, settings: Settings) -> dict[str, float]:
+    """By notebook, what the published run took, if it had these very settings."""
+    minutes: dict[str, float] = json.loads(MINUTES.read_text()).get(profile, {})
+    return minutes if minutes and settings == load_settings(profile) else {}
+
+
+def time_in_words(minutes: dict[str, float], numbers: list[str]) -> str:
+    if not minutes.keys() >= set(numbers):
+        return "No time has been measured for these settings. docs/results.md has other runs'."
+    total = sum(minutes[number] for number in numbers)
+    return f"From nothing, this took {math.ceil(total)} minutes on two CPU cores with native bf16."

@@ -1,0 +1,176 @@
+"""The one generation loop. It edits the last position at every step, and ends a row at EOS."""
+
+import random
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .progress import progress
+from .prompts import Healed, KeysAndValues, PromptReader, as_cache, read_prompts, remembered_prompts
+from .tracing import Edit, TracedModel, batches, logits_from, next_logits, no_edit, read_layers
+
+Written = dict[int, list[int]]  # for each prompt that is still being answered, its new tokens
+Pick = Callable[[Tensor, Written], Tensor]  # from [rows, vocabulary] logits, a token for each row
+
+_OPENERS = "The In A When It We This If One How What After Many There For You I As Some Why"
+
+
+def greedy(logits: Tensor, written: Written) -> Tensor:
+    if logits.is_cpu and logits.dtype == torch.float32:  # NumPy's search is five times as fast
+        return torch.from_numpy(logits.detach().numpy().argmax(axis=1))
+    return logits.argmax(dim=1)
+
+
+def sampling(seed: int) -> Pick:
+    """At temperature 1. A prompt's random numbers are its own, whatever the edit or the batch."""
+
+    def pick(logits: Tensor, written: Written) -> Tensor:
+        # One number a row. `multinomial` would draw one for each token of the vocabulary.
+        chances = [random.Random(f"{seed} {i} {len(new)}").random() for i, new in written.items()]
+        totals = logits.softmax(1).cumsum_(1)
+        return torch.searchsorted(totals, totals.new_tensor(chances)[:, None] * totals[:, -1:])[
+            :, 0
+        ]
+
+    return pick
+
+
+def write_tokens(
+    edits: Sequence[Edit],
+    model: TracedModel,
+    layer: int,
+    prompts: dict[int, list[int]],
+    new_tokens: int,
+    pick: Pick = greedy,
+    goes_on: Callable[[int, list[int]], bool] | None = None,
+    read: PromptReader = read_prompts,
+    room: int | None = None,
+    ends: Collection[int] | None = None,
+) -> list[Written]:
+    """For each edit, the new tokens of one batch of numbered prompts.
+
+    A row stops after one of `ends`, which is EOS by default, or when `goes_on(number, tokens)` is
+    false. `room` is how many steps most rows will take. More are possible, at the cost of a copy.
+    """
+    ends, room = ends or {model.tokenizer.eos_token_id}, room or new_tokens
+    shared, inputs = read(model, list(prompts.values()), room), model.pad(list(prompts.values()))
+    # The first step's lower blocks come before the edit, so all edits share them.
+    first = _step(inputs["input_ids"], inputs["attention_mask"], shared, room)
+    (unedited,) = read_layers(model, first, [layer])
+
+    found = []
+    for edit in edits:
+        ids, mask, saved, spare = inputs["input_ids"], inputs["attention_mask"], shared, room
+        written: Written = {number: [] for number in prompts}
+        in_flight = dict(written)
+        for count in range(new_tokens):
+            step = _step(ids, mask, saved, spare)
+            if count:
+                logits = next_logits(model, step, edit, layer)
+            else:
+                a = torch.cat([unedited[:, :-1], edit(unedited[:, -1].clone())[:, None]], dim=1)
+                logits = logits_from(model, step, layer, a)[:, -1].float()
+            new = pick(logits, in_flight)
+            ids, mask = torch.cat([ids, new[:, None]], dim=1), F.pad(mask, (0, 1), value=1)
+            spare -= 1
+
+            places = []
+            for place, (number, token) in enumerate(
+                zip(list(in_flight), new.tolist(), strict=True)
+            ):
+                written[number].append(token)
+                if token in ends or (goes_on and not goes_on(number, written[number])):
+                    del in_flight[number]
+                else:
+                    places.append(place)
+            if not places or count + 1 == new_tokens:
+                break
+            if len(places) < len(ids):
+                ids, mask, saved = ids[places], mask[places], [part[places] for part in saved]
+            if not spare:
+                saved, spare = [F.pad(part, (0, 0, 0, 1)) for part in saved], 1
+        found.append(written)
+    return found
+
+
+def _step(ids: Tensor, mask: Tensor, saved: KeysAndValues, room: int) -> dict[str, Any]:
+    step: dict[str, Any] = {"input_ids": ids, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    if saved:  # a model that keeps no keys and values reads everything again
+        step = {name: x[:, -1:] for name, x in step.items()} | {"cache": as_cache(saved, room)}
+    return step | {"attention_mask": mask}
+
+
+def healing(healed: Healed, pick: Pick) -> Pick:
+    """`pick`, with each row's first token held to those that complete its prompt."""
+
+    def held(logits: Tensor, written: Written) -> Tensor:
+        is_first_step = not any(written.values())
+        return pick(healed.first_step(logits, list(written)) if is_first_step else logits, written)
+
+    return held
+
+
+def continuations(
+    edits: Sequence[Edit],
+    model: TracedModel,
+    layer: int,
+    prompts: list[str],
+    new_tokens: int,
+    pick: Pick = greedy,
+    is_promising: Callable[[int, str], bool] | None = None,
+    patience: int = 1,
+    read: PromptReader = remembered_prompts,
+) -> list[list[str]]:
+    """By edit and prompt, the text that follows the prompt.
+
+    With `is_promising`, an answer is dropped after `patience` tokens unless `is_promising(number of
+    the prompt, text so far)`. Most answers are wrong from their first token, so that saves a lot.
+    """
+    healed = Healed(model.tokenizer, prompts)
+    room = min(patience, new_tokens) if is_promising else new_tokens
+
+    def goes_on(i: int, tokens: list[int]) -> bool:
+        if is_promising is None or healed.count_new(i, tokens) < patience:
+            return True
+        return is_promising(i, healed.continuation(i, tokens))
+
+    texts = [[""] * len(healed.rows) for _ in edits]
+    # Only one token a row is in flight, so a batch can hold more than a full forward pass.
+    for batch in batches([len(row) + room for row in healed.rows], 4 * model.batch_tokens):
+        rows = {i: healed.rows[i] for i in batch}
+        arguments = (model, layer, rows, new_tokens, healing(healed, pick), goes_on, read, room)
+        for by_prompt, written in zip(texts, write_tokens(edits, *arguments), strict=True):
+            for i, tokens in written.items():
+                by_prompt[i] = healed.continuation(i, tokens)
+    return texts
+
+
+def generate(
+    model: TracedModel, prompts: list[str], edit: Edit, layer: int, new_tokens: int
+) -> list[str]:
+    """Each prompt's greedy continuation under the edit."""
+    return continuations([edit], model, layer, prompts, new_tokens)[0]
+
+
+def sampled_text(model: TracedModel, count: int, length: int, seed: int) -> list[str]:
+    """Ordinary text that the model writes itself, for a profile that downloads no corpus."""
+    rng, texts = random.Random(seed), []
+    rows = 200  # fixed, since the batch size decides which random numbers a row gets
+
+    def top_50(logits: Tensor, written: Written) -> Tensor:
+        logits[:, model.tokenizer.eos_token_id] = -torch.inf  # so that no text ends early
+        top = logits.topk(50)
+        return top.indices.gather(1, top.values.softmax(1).multinomial(1))[:, 0]
+
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        for done in progress(range(0, count, rows), "sampling ordinary text"):
+            openers = rng.choices(_OPENERS.split(), k=min(rows, count - done))
+            prompts = dict(enumerate(model.tokenizer(openers).input_ids))
+            (written,) = write_tokens([no_edit], model, 0, prompts, length, top_50)
+            whole = [prompts[i] + written[i] for i in prompts]
+            texts += model.tokenizer.batch_decode(whole, skip_special_tokens=True)
+    return texts

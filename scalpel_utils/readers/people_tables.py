@@ -1,0 +1,127 @@
+"""From a table of text to its people: finding the header, and guessing where there is none."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import InputError
+from . import columns as headers
+from .columns import Chosen, Columns
+from .phones import is_like_a_phone
+from .text import ANY_ADDRESS, tidy
+
+
+class Row(NamedTuple):
+    place: str
+    cells: list[str]
+
+
+class Entry(NamedTuple):
+    place: str
+    name: str
+    addresses: list[str]
+    is_contact: bool = False  # from an address book, where many lack a name or an address
+    phones: Sequence[str] = ()
+
+
+class Read(NamedTuple):
+    entries: list[Entry]
+    columns: dict[str, list[str]]
+
+
+def read_table(table: list[Row], chosen: Chosen, phones_suffice: bool) -> Read:
+    rows = [Row(row.place, [tidy(cell) for cell in row.cells]) for row in table]
+    rows = [row for row in rows if any(row.cells)]
+    if not rows:
+        return Read([], {})
+    first = next((i for i, row in enumerate(rows) if any("@" in c for c in row.cells)), len(rows))
+    start = _chosen_header(rows, chosen, first) if any(chosen) else _header(rows, first)
+    if start is None:
+        header, addresses = [], _guess_address_column(rows, [])
+        if re.fullmatch(r"[^\W\d]*([ -][^\W\d]+)*", _cell(rows[0], addresses[0])) and first == 1:
+            rows = rows[1:]  # a header in words that we do not know
+        columns = Columns([_guess_name_column(rows, addresses[0])], addresses, [])
+    else:
+        header = rows[start].cells
+        rows = [row for row in rows[start + 1 :] if row.cells != header]  # two lists, joined
+        columns = headers.recognised(header, chosen)
+        only_phones = phones_suffice and columns.phones and not _holding_addresses(rows)
+        if not columns.addresses and not only_phones:
+            columns = columns._replace(addresses=_guess_address_column(rows, header))
+        headers.require_names(header, columns, chosen)
+    # A mail program's export has many columns, and contacts with only a telephone.
+    is_export, entries = len(header) > 8, []
+    for row in rows:
+        if header and any(row.cells[len(header) :]):
+            raise InputError(f"{row.place}: more fields than the header. Quote names with commas.")
+        found, phones = ([_cell(row, i) for i in x] for x in (columns.addresses, columns.phones))
+        entries.append(Entry(row.place, columns.name_in(row.cells), found, is_export, phones))
+    return Read(entries, _described(header, columns, rows))
+
+
+def _header(rows: list[Row], first_address: int) -> int | None:
+    known = {
+        i: headers.recognised(row.cells)
+        for i, row in enumerate(rows[:50])
+        if sum(map(bool, row.cells)) > 1 and not any("@" in cell for cell in row.cells)
+    }
+    found = [i for i, columns in known.items() if columns.names or columns.addresses]
+    if not found or not (found[0] < first_address or known[found[0]].addresses):
+        return None
+    return next((i for i in found if known[i].addresses), found[0])
+
+
+def _chosen_header(rows: list[Row], chosen: Chosen, first_address: int) -> int:
+    wanted = {name.casefold() for names in chosen for name in names}
+    for i, row in enumerate(rows[:50]):
+        if wanted <= {cell.casefold() for cell in row.cells}:
+            return i
+    start = _header(rows, first_address)
+    known = "" if start is None else f" The columns are {headers.listed(rows[start].cells)}."
+    raise InputError(f"no header has {headers.listed(sorted(wanted))}.{known}")
+
+
+def _described(header: list[str], columns: Columns, rows: list[Row]) -> dict[str, list[str]]:
+    names = list(dict.fromkeys(i for way in columns.names for i in way))
+    used = {"name": names, "address": columns.addresses, "phone": columns.phones}
+    read = {i for each in used.values() for i in each}
+    left = {
+        i
+        for row in rows
+        for i, cell in enumerate(row.cells)
+        if i not in read and (ANY_ADDRESS.search(cell) or is_like_a_phone(cell))
+    }
+    return {
+        use: [header[i][:80] if header and header[i] else f"column {i + 1}" for i in each]
+        for use, each in (used | {"left": sorted(left)}).items()
+    }
+
+
+def _holding_addresses(rows: list[Row]) -> list[int]:
+    return sorted({i for row in rows for i, cell in enumerate(row.cells) if "@" in cell})
+
+
+def _guess_address_column(rows: list[Row], header: list[str]) -> list[int]:
+    columns = _holding_addresses(rows)
+    if len(columns) == 1:
+        return columns
+    if columns:
+        raise headers.several_address_columns([header[i] for i in columns if i < len(header)])
+    # With no header, the first row may be a person, so it is not quoted.
+    known = f"The columns are {headers.listed(header)}" if header else "No field holds an @"
+    advice = " To audit phone numbers alone, give --phone-column." * bool(
+        headers.recognised(header).phones
+    )
+    raise InputError(f"no address column was found. {known}.{advice}")
+
+
+def _guess_name_column(rows: list[Row], address: int) -> list[int]:
+    columns = {i for row in rows for i, cell in enumerate(row.cells) if re.search(r"[^\W\d]", cell)}
+    others = sorted(columns - {address})
+    if len(others) != 1:
+        raise InputError('cannot tell which column holds the names. Head it "name".')
+    return others
+
+
+def _cell(row: Row, column: int) -> str:
+    return row.cells[column] if column < len(row.cells) else ""

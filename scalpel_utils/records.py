@@ -1,0 +1,96 @@
+"""Which run a results folder belongs to, and so where another run may write."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from .errors import InputError
+from .files import sha256, write_text
+from .folders import results_folder
+from .migration import without_retired_keys
+from .settings import Settings, load_settings, shipped_profiles
+
+FORMAT = 1
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A run.json, or {} if there is none."""
+    if not path.exists():
+        return {}
+    try:
+        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+        if record["format"] <= FORMAT and {"settings", "notebooks", "peak_gb"} <= record.keys():
+            return record | {"settings": without_retired_keys(record["settings"])[0]}
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(
+        f"{path} is not a run record that this version reads. Move it, or use another folder."
+    )
+
+
+def own_inputs(settings: Settings) -> dict[str, str]:
+    """Digests of a user's own model and people, which can change while their paths do not."""
+    given = {"the model's files": settings.model.name, "the list of people": settings.given.people}
+    found = {}
+    for name, path in given.items() if settings.given.people else ():
+        place = Path(path).expanduser()
+        files = sorted(place.glob("*.safetensors")) if place.is_dir() else [place]
+        digests = "".join(sha256(file) for file in files if file.is_file())
+        found[name] = hashlib.sha256(digests.encode()).hexdigest()[:20]
+    return found
+
+
+class Identity:
+    """What makes two runs the same experiment: their settings, and a user's own files."""
+
+    def __init__(self, profile: str, settings: Settings) -> None:
+        self.settings, self.inputs = settings, own_inputs(settings)
+        self.name = ("own-" if settings.given.people else "") + Path(profile).stem
+        self._is_shipped = self.name == profile and profile in shipped_profiles()
+
+    def difference(self, folder: Path) -> str:
+        """How the run that wrote this folder differs. Empty if it does not, or there is none."""
+        if not (record := read_record(folder / "run.json")):
+            return ""
+        try:  # a record may lack whole sections, and keys that have defaults
+            theirs = Settings.model_validate(self.settings.model_dump() | record["settings"]).flat()
+        except ValidationError:
+            return "settings that this version does not know"
+        for key, value in self.settings.flat().items():
+            if theirs[key] != value:
+                return f"{key} = {theirs[key]}, not {value}"
+        for name, digest in self.inputs.items():
+            if record.get("inputs", {}).get(name, digest) != digest:
+                return f"another version of {name}"
+        return ""
+
+    def folder(self, given: str | Path | None = None, suffix: str = "") -> Path:
+        """Where this run's results go. It is never a folder that holds another run's.
+
+        A shipped profile's name is kept for that profile, as it is shipped.
+        """
+        if given:
+            folder = results_folder(self.name, given)
+            if difference := self.difference(folder):
+                raise InputError(
+                    f"{folder} holds the results of other settings ({difference}). "
+                    "Choose another folder, or delete that one."
+                )
+            return folder
+        folder = results_folder(self.name + suffix)
+        is_reserved = folder.name.casefold() in (*shipped_profiles(), "tour")
+        is_its_owner = self._is_shipped and self.settings == load_settings(self.name)
+        if (is_reserved and not is_its_owner) or self.difference(folder):
+            everything = json.dumps([self.settings.flat(), self.inputs]).encode()
+            return self.folder(f"{folder}-{hashlib.sha256(everything).hexdigest()[:6]}")
+        return folder
+
+    def claim(self, folder: Path) -> None:
+        """Leave a record with no notebooks in it yet, so that other settings keep out."""
+        if not (folder / "run.json").exists():
+            record = {"format": FORMAT, "profile": self.name, "peak_gb": 0, "notebooks": {}}
+            record |= {"settings": self.settings.model_dump(), "inputs": self.inputs}
+            write_text(folder / "run.json", json.dumps(record, indent=2) + "\n")
