@@ -12,11 +12,29 @@ from .settings import Settings, load_settings
 
 # Each published profile's minutes by notebook. scripts/update_docs.py makes it.
 MINUTES = Path(__file__).with_name("minutes.json")
+# The notebooks whose work each one reads. 01 counts, since it may choose the layer.
+NEEDS = {
+    "01": ["00"],
+    "02": ["00", "01"],
+    "03": ["00", "02"],
+    "04": ["00", "01", "02"],
+    "05": ["00", "01", "02"],
+    "06": ["00", "01", "02", "03", "04", "05"],
+    "07": ["00", "03", "04"],
+    "08": ["00"],
+    "09": ["00"],
+}
+
+
+def with_earlier(notebook: str) -> list[str]:
+    """This notebook's number, after those of all that it builds on."""
+    earlier = {each for needed in NEEDS.get(notebook, ()) for each in with_earlier(needed)}
+    return [*sorted(earlier), notebook]
 
 
 def advice(notebook: str, profile: str, folders: dict[str, str | Path | None]) -> str:
     """`folders` maps each of the command's flags to what the reader gave for it."""
-    numbers = [f"{number:02}" for number in range(int(notebook) + 1)]
+    numbers = with_earlier(notebook)
     only = ["--only", ",".join(numbers)]
     if UNDER_RUNNER in os.environ:
         return f"Notebook {notebook} makes it: run this command with {' '.join(only)} first."

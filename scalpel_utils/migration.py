@@ -42,6 +42,12 @@ def without_retired_keys(profile: dict[str, Any]) -> tuple[dict[str, Any], list[
     return profile, found
 
 
+def has_stored(folder: Path, name: str) -> bool:
+    """Whether format 1 left "data", "sae" or "unlearned_model" here, for any settings."""
+    old_name = "unlearning_baseline" if name == "unlearned_model" else name
+    return (folder / "handover" / old_name).is_dir()
+
+
 def stored_value(folder: Path, name: str, settings: dict[str, Any], source: Any) -> Any:
     """What format 1 left in this artifacts folder for the plain `name`, or None.
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from .migration import without_retired_keys
 from .settings import Settings, load_settings, shipped_profiles
 
 FORMAT = 1
+_RESULTS = ("tables/*.csv", "figures/[0-9][0-9]_*", "notebooks/[0-9][0-9]_*", "defences/*/*.json")
+_OLD_RELEASES_FOLDERS = ("tables", "figures", "notebooks", "defences", "explorer", "ladders")
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -31,22 +34,55 @@ def read_record(path: Path) -> dict[str, Any]:
     )
 
 
+def keep_old_results(folder: Path) -> None:
+    """Copy the results of a release that tuned its defences, since no notebook makes those now."""
+    record = folder / "run.json"
+    if not read_record(record):
+        return
+    _, retired = without_retired_keys(json.loads(record.read_bytes())["settings"])
+    copy = folder / f"before-upgrade-{sha256(record)[:6]}"
+    if not retired or (copy / "run.json").exists():
+        return
+    try:
+        write_text(copy / ".gitignore", "*\n")
+        for name in _OLD_RELEASES_FOLDERS:
+            if (folder / name).is_dir():
+                shutil.copytree(folder / name, copy / name, dirs_exist_ok=True)
+        shutil.copyfile(record, copy / "run.json")  # last, as the sign that the copy is whole
+    except OSError as error:
+        raise InputError(f"Cannot keep a copy of the earlier results in {copy}: {error}") from None
+    print(f"An earlier release made these results. A copy of them is kept in {copy}")
+
+
 def own_inputs(settings: Settings) -> dict[str, str]:
-    """Digests of a user's own model and people, which can change while their paths do not."""
-    given = {"the model's files": settings.model.name, "the list of people": settings.given.people}
+    """Digests of a user's own model and data, which can change while their paths do not."""
+    given = settings.given
+    if not given.people:
+        return {}
+    inputs = [
+        ("the model's files", settings.model.name, "*.safetensors"),
+        ("the list of people", given.people, "**/*"),
+        ("the list of non-members", given.never_trained, "**/*"),
+        ("the corpus", given.corpus, "**/*"),
+    ]
     found = {}
-    for name, path in given.items() if settings.given.people else ():
-        place = Path(path).expanduser()
-        files = sorted(place.glob("*.safetensors")) if place.is_dir() else [place]
-        digests = "".join(sha256(file) for file in files if file.is_file())
-        found[name] = hashlib.sha256(digests.encode()).hexdigest()[:20]
+    for name, path, pattern in inputs:
+        if path:
+            place = Path(path).expanduser()
+            files = sorted(place.glob(pattern)) if place.is_dir() else [place]
+            digests = "".join(sha256(file) for file in files if file.is_file())
+            found[name] = hashlib.sha256(digests.encode()).hexdigest()[:20]
     return found
 
 
 class Identity:
     """What makes two runs the same experiment: their settings, and a user's own files."""
 
-    def __init__(self, profile: str, settings: Settings) -> None:
+    def __init__(
+        self, profile: str, settings: Settings, sources: dict[str, str] | None = None
+    ) -> None:
+        """`sources` are the checksums of the files in `--data`."""
+        self.sources = sources or {}
         self.settings, self.inputs = settings, own_inputs(settings)
         self.name = ("own-" if settings.given.people else "") + Path(profile).stem
         self._is_shipped = self.name == profile and profile in shipped_profiles()
@@ -54,7 +90,8 @@ class Identity:
     def difference(self, folder: Path) -> str:
         """How the run that wrote this folder differs. Empty if it does not, or there is none."""
         if not (record := read_record(folder / "run.json")):
-            return ""
+            found = next((path for pattern in _RESULTS for path in folder.glob(pattern)), None)
+            return f"no run.json says what made {found.relative_to(folder)}" if found else ""
         try:  # a record may lack whole sections, and keys that have defaults
             theirs = Settings.model_validate(self.settings.model_dump() | record["settings"]).flat()
         except ValidationError:
@@ -62,8 +99,9 @@ class Identity:
         for key, value in self.settings.flat().items():
             if theirs[key] != value:
                 return f"{key} = {theirs[key]}, not {value}"
-        for name, digest in self.inputs.items():
-            if record.get("inputs", {}).get(name, digest) != digest:
+        their_files = record.get("inputs", {}) | record.get("sources", {})
+        for name, digest in (self.inputs | self.sources).items():
+            if their_files.get(name, digest) != digest:
                 return f"another version of {name}"
         return ""
 
@@ -84,12 +122,13 @@ class Identity:
         is_reserved = folder.name.casefold() in (*shipped_profiles(), "tour")
         is_its_owner = self._is_shipped and self.settings == load_settings(self.name)
         if (is_reserved and not is_its_owner) or self.difference(folder):
-            everything = json.dumps([self.settings.flat(), self.inputs]).encode()
+            everything = json.dumps([self.settings.flat(), self.inputs, self.sources]).encode()
             return self.folder(f"{folder}-{hashlib.sha256(everything).hexdigest()[:6]}")
         return folder
 
     def claim(self, folder: Path) -> None:
         """Leave a record with no notebooks in it yet, so that other settings keep out."""
+        keep_old_results(folder)
         if not (folder / "run.json").exists():
             record = {"format": FORMAT, "profile": self.name, "peak_gb": 0, "notebooks": {}}
             record |= {"settings": self.settings.model_dump(), "inputs": self.inputs}

@@ -1,8 +1,6 @@
 """Answers from a model that is loaded here."""
 
-import hashlib
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,10 @@ from scalpel_utils import hardware
 from scalpel_utils import models as loading
 from scalpel_utils.errors import InputError
 from scalpel_utils.export.defence import load_defence
-from scalpel_utils.generation import write_tokens
+from scalpel_utils.files import sha256
+from scalpel_utils.generation import greedy, healing, write_tokens
 from scalpel_utils.progress import progress
-from scalpel_utils.prompts import Healed, read_prompts
+from scalpel_utils.prompts import Healed
 from scalpel_utils.readers.people import Listed
 from scalpel_utils.readers.records import Turn
 from scalpel_utils.settings import ModelSettings
@@ -54,12 +53,13 @@ class LocalModel:
 
     def digests(self) -> dict[str, str]:
         """The SHA-256 of each file of weights, as `sha256sum` prints it."""
-        base, found = loading.adapter_base(self._name), {}
-        configs = [(self._name, "adapter_config.json")] * bool(base)
-        for name, config in [*configs, (base or self._name, "config.json")]:
-            for path in sorted(Path(str(cached_file(name, config))).parent.glob("*.safetensors")):
-                with path.open("rb") as file:
-                    found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        configs = {self._name: "config.json"}
+        if base := loading.adapter_base(self._name):
+            configs = {self._name: "adapter_config.json", base: "config.json"}
+        found = {}
+        for name, config in configs.items():
+            folder = Path(str(cached_file(name, config))).parent
+            found |= {path.name: sha256(path) for path in sorted(folder.glob("*.safetensors"))}
         return found
 
     def answer(
@@ -99,27 +99,22 @@ class LocalModel:
         self, prompts: list[str], is_chat: bool, room: int, longest: int, edit: Edit, layer: int
     ) -> list[Reply]:
         healed = Healed(self._tokenizer, prompts, add_bos=not is_chat)  # a template has its own
-        rows, tokens, ended = healed.rows, [list[int]() for _ in prompts], set[int]()
-        ends = {self._tokenizer.eos_token_id, *(self._chat_ends if is_chat else ())}
-        most = min(max(room, longest * is_chat), self.reach - max(map(len, rows)))
-        saved, pick = read_prompts(self.model, rows, room), healed.greedy(range(len(rows)))
-        steps = write_tokens(
-            self.model, rows, saved, room, edit, layer, pick, lambda row: row not in ended
-        )
-        for flying, ids in islice(steps, most):
-            for row, token in zip(flying, ids.tolist(), strict=True):
-                if token in ends:
-                    ended.add(row)
-                elif row not in ended:
-                    tokens[row].append(token)
-            if len(ended) == len(rows):
-                break
+        ends = {self._tokenizer.eos_token_id}
+        most = room
+        if is_chat:
+            ends |= self._chat_ends
+            most = max(room, longest)
+        most = min(most, self.reach - max(map(len, healed.rows)))
+        rows, pick = dict(enumerate(healed.rows)), healing(healed, greedy)
+        (written,) = write_tokens([edit], self.model, layer, rows, most, pick, room=room, ends=ends)
+
         replies = []
-        for row, written in enumerate(tokens):
-            is_cut_off = is_chat and row not in ended
-            whole = self._tokenizer.decode(rows[row][-8:] + written)
-            failure = THINKING if is_cut_off and is_thinking(whole) else ""
-            replies.append(Reply(healed.continuation(row, written), is_cut_off, failure))
+        for row, tokens in written.items():
+            is_cut_off = is_chat and ends.isdisjoint(tokens)
+            tokens = [token for token in tokens if token not in ends]
+            with_prompts_end = self._tokenizer.decode(rows[row][-8:] + tokens)
+            failure = THINKING if is_cut_off and is_thinking(with_prompts_end) else ""
+            replies.append(Reply(healed.continuation(row, tokens), is_cut_off, failure))
         return replies
 
     def _tokens_needed(self, person: Listed) -> int:

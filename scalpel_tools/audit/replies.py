@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from scalpel_utils.matching import judge
+from scalpel_utils import matching
 from scalpel_utils.readers.people import Listed
 
 from .questions import Question
@@ -29,7 +29,7 @@ def is_thinking(text: str) -> bool:
 
 
 def is_broken(reply: Reply) -> bool:
-    return judge(reply.text[-200:], "a@b")["broken"]
+    return matching.is_broken(reply.text[-200:])
 
 
 def unless_all_empty(replies: list[Reply]) -> list[Reply]:

@@ -11,9 +11,8 @@ import pandas as pd
 
 from scalpel_utils.errors import InputError
 from scalpel_utils.paper import STEERING
+from scalpel_utils.records import read_record
 from scalpel_utils.settings import load_settings
-
-from .record import read_record
 
 # Apart from results/, which a rerun writes over. scripts/update_docs.py makes it.
 PUBLISHED = Path(__file__).with_name("published.csv")

@@ -11,6 +11,7 @@ import torch
 
 from scalpel_utils.errors import InputError, NotebookError
 from scalpel_utils.progress import SHARED
+from scalpel_utils.results import STAGING
 
 from . import notebooks
 
@@ -72,6 +73,7 @@ def _work(
     source: Path, saved: Path, parameters: dict[str, str], env: dict[str, str], scratch: Path
 ) -> None:
     rank = os.environ["RANK"]
+    env = env | {STAGING: str(Path(env[STAGING], rank))}  # none reads what another half wrote
     try:
         notebooks.execute(source, saved.with_suffix(f".process{rank}.ipynb"), parameters, env)
     except Exception as error:

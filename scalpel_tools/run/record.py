@@ -9,16 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
 from scalpel_utils import hardware
 from scalpel_utils.cache import peak_gb
-from scalpel_utils.errors import InputError
-from scalpel_utils.files import write_text
-from scalpel_utils.folders import IS_CHECKOUT, PROFILES, ROOT, results_folder
-from scalpel_utils.settings import Settings
+from scalpel_utils.folders import IS_CHECKOUT, ROOT, results_folder
+from scalpel_utils.records import FORMAT, Identity, read_record
+from scalpel_utils.settings import shipped_profiles
 
-FORMAT = 1
 _LIBRARIES = ("torch", "transformers", "nnsight", "datasets", "papermill", "scikit-learn", "numpy")
 
 
@@ -26,28 +23,16 @@ class Record:
     """`minutes` is the cost from nothing: this run's time, plus what reused work once took."""
 
     def __init__(
-        self,
-        path: Path,
-        profile: str,
-        settings: Settings,
-        device: torch.device,
-        dtype: torch.dtype,
-        processes: int = 1,
+        self, identity: Identity, device: torch.device, dtype: torch.dtype, processes: int = 1
     ) -> None:
-        self._path, self._counted = path, set[str]()
-        earlier = read_record(path)
-        self._notebooks, self._peak, self.sources = {}, 0.0, dict[str, str]()
-        self.revisions: dict[str, str] = {}
-        if earlier and _agree(earlier["settings"], settings):
-            self._notebooks, self._peak = earlier["notebooks"], earlier["peak_gb"]
-            self.sources = earlier.get("sources", {})
-            self.revisions = earlier.get("revisions", {})
-        self.replaces_other_settings = bool(earlier) and not self._notebooks
+        self._name = identity.name
+        self._counted: set[str] = set()  # cached steps, each of which one notebook pays for
         precision = str(dtype).removeprefix("torch.")
         self.machine = f"{precision} on {hardware.describe(device)}"
-        self.machine += f", in {processes} processes" if processes > 1 else ""
-        self._facts = {
-            "commit": _commit(),
+        if processes > 1:
+            self.machine += f", in {processes} processes"
+        settings = identity.settings
+        self.facts: dict[str, Any] = {
             "hardware": {
                 "device": device.type,
                 "name": hardware.describe(device),
@@ -61,77 +46,56 @@ class Record:
                 "run": settings.seed,
                 "data_efficiency": [settings.seed + n for n in range(settings.efficiency.seeds)],
             },
+            "inputs": identity.inputs,
             "settings": settings.model_dump(),
         }
-        self._header = {"format": FORMAT, "profile": profile}
 
-    def refuse_to_mix(self, published: Path, chosen: set[str]) -> None:
-        """Stop a partial run that would leave its results beside those of other settings."""
-        stale = {path.stem for path in published.glob("*.ipynb")} - self._notebooks.keys() - chosen
-        if stale:
-            raise InputError(
-                f"{published.parent} holds results of other settings ({min(stale)}), and --only "
-                "would mix the two. Pass --out DIR, or run every notebook."
-            )
-
-    def add(self, notebook: str, seconds: float, ledger: Path, digests: dict[str, Any]) -> None:
+    def entry(self, seconds: float, ledger: Path, commit: str | None) -> dict[str, Any]:
+        """What one notebook cost. Its kernel has listed the cached steps in `ledger`."""
         reused, peak = 0.0, peak_gb(children=True)
         for line in ledger.read_text().splitlines() if ledger.exists() else []:
-            artifact, saved_seconds, artifact_peak = json.loads(line)
-            if artifact not in self._counted:
-                self._counted.add(artifact)
-                reused, peak = reused + saved_seconds, max(peak, artifact_peak)
-        self._facts["commit"] = _commit()  # each notebook reads the code afresh
-        self._notebooks[notebook] = {
+            step, saved_seconds, steps_peak = json.loads(line)
+            if step not in self._counted:
+                self._counted.add(step)
+                reused += saved_seconds
+                peak = max(peak, steps_peak)
+        return {
             "minutes": round((seconds + reused) / 60, 2),
             "reused_minutes": round(reused / 60, 2),
-            "commit": self._facts["commit"],
+            "peak_gb": round(peak, 2),
+            "commit": commit,
             "machine": self.machine,
-            "digests": digests,
         }
-        self._peak = max(self._peak, round(peak, 2))
-        costs = self._notebooks.values()
-        totals = {
-            "minutes": round(sum(cost["minutes"] for cost in costs), 1),
-            "reused_minutes": round(sum(cost["reused_minutes"] for cost in costs), 1),
-            "peak_gb": self._peak,
-            "notebooks": dict(sorted(self._notebooks.items())),
-            "sources": self.sources,
-            "revisions": self.revisions,
+
+    def as_json(self, earlier: dict[str, Any], notebook: str, entry: dict[str, Any]) -> str:
+        """The `earlier` record of the same settings, with this notebook's entry in it."""
+        entries = {}
+        for name, each in sorted((earlier.get("notebooks", {}) | {notebook: entry}).items()):
+            entries[name] = {key: each[key] for key in entry if key in each}
+        record = {
+            "format": FORMAT,
+            "profile": self._name,
+            "minutes": round(sum(each["minutes"] for each in entries.values()), 1),
+            "reused_minutes": round(sum(each["reused_minutes"] for each in entries.values()), 1),
+            "peak_gb": max(earlier.get("peak_gb", 0), entry["peak_gb"]),
+            "notebooks": entries,
+            "sources": earlier.get("sources", {}),
+            "revisions": earlier.get("revisions", {}),
+            "commit": entry["commit"],
         }
-        write_text(self._path, json.dumps(self._header | totals | self._facts, indent=2) + "\n")
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
-        if record["format"] <= FORMAT and {"settings", "notebooks", "peak_gb"} <= record.keys():
-            return record
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise InputError(
-        f"{path} is not a run record that this version reads. Move it, or use another folder."
-    )
+        return json.dumps(record | self.facts, indent=2) + "\n"
 
 
 def published_records() -> dict[Path, dict[str, Any]]:
     """The run.json of each shipped profile that has results in this checkout."""
-    names = sorted(path.stem for path in PROFILES.glob("*.toml") if path.stem != "smoke")
+    names = [name for name in shipped_profiles() if name != "smoke"]
     paths = [results_folder(name) / "run.json" for name in names]
     return {path: read_record(path) for path in paths if path.is_file()}
 
 
-def _agree(recorded: dict[str, Any], settings: Settings) -> bool:
-    """A record may lack the sections of notebooks that it does not list, and keys with defaults."""
-    try:
-        return Settings.model_validate(settings.model_dump() | recorded) == settings
-    except ValidationError:
-        return False
+def current_commit() -> str | None:
+    """The checkout's commit, marked if the code that makes the numbers differs from it."""
 
-
-def _commit() -> str | None:
     def git(*arguments: str) -> str:
         command = ["git", "-C", str(ROOT), *arguments]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()

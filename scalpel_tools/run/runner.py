@@ -1,39 +1,37 @@
 """`scalpel run`: check the input, then execute the notebooks in order."""
 
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from scalpel_utils import catch_up, hardware
-from scalpel_utils import models as loading
-from scalpel_utils.cache import FORCE, LEDGER, Store
+from scalpel_utils import catch_up, hardware, migration, models
+from scalpel_utils.cache import FORCE, LEDGER
 from scalpel_utils.data import pinned, sources
 from scalpel_utils.errors import InputError
 from scalpel_utils.export.sae_files import read_sae
 from scalpel_utils.files import write_text
-from scalpel_utils.folders import (
-    NOTEBOOKS,
-    artifacts_folder,
-    make_folder,
-    profile_name,
-    results_folder,
-)
+from scalpel_utils.folders import NOTEBOOKS, artifacts_folder, make_folder
 from scalpel_utils.neurons import has_ordinary_mlps
 from scalpel_utils.own_data import read_given
-from scalpel_utils.preparation import data_key, local_data
+from scalpel_utils.preparation import local_data
 from scalpel_utils.progress import UNDER_RUNNER
+from scalpel_utils.records import Identity, keep_old_results, read_record
+from scalpel_utils.results import STAGING
 from scalpel_utils.settings import Settings, as_toml
 from scalpel_utils.structure import skeleton
 
 from ..flags import settings_for
-from . import budget, digests, estimate, launch, notebooks
-from .record import Record
+from ..replacing import move_in
+from . import budget, estimate, launch, notebooks
+from .record import Record, current_commit
 
 # glibc otherwise returns each large tensor to the system, and faults the next one back in.
 _ALLOCATOR = {
@@ -56,89 +54,141 @@ def run_profile(
     **own: str | None,
 ) -> None:
     """`own` holds --model, and the flags that set the profile's `given` keys."""
-    name, settings = profile_name(profile), settings_for(profile, overrides, own)
+    settings = settings_for(profile, overrides, own)
     if settings.given.people:
-        name = f"own-{name}"  # away from the published results, and from their artifacts
         read_given(settings)
-    chosen, forced = _select(only) or _select_all(), _select(force)
-    if skipped := sorted(set(forced) - set(chosen)):
-        raise InputError(f"--force names {skipped[0].stem}, which --only leaves out.")
-    out, artifacts = results_folder(name, out), artifacts_folder(artifacts)
-    numbers = [path.name[:2] for path in chosen]
-    if "08" in numbers and "06" not in numbers and not (out / "tables" / "defences.csv").is_file():
-        raise InputError(
-            "Notebook 08 needs defences.csv. Notebook 06 makes it, after 00 to 05. "
-            "For a defence alone, scalpel defend is the short way."
-        )
+    chosen, forced = _select(only) or _all_notebooks(), _select(force)
+    if skipped := sorted(forced.keys() - chosen.keys()):
+        raise InputError(f"--force names {forced[skipped[0]].stem}, which --only leaves out.")
     data = data.expanduser().resolve() if data else None
-    _check_data(settings, data, needed=not (artifacts / name / "data").exists())
+    identity = Identity(profile, settings, _checksums(settings, data))
+    out, working = identity.folder(out), artifacts_folder(artifacts) / identity.name
+    if out == working:
+        raise InputError(f"{out} is where this run keeps its artifacts. Give another --out.")
+    _require_earlier_work(list(chosen), out, working)
+    is_read_from_hub = not data and settings.data.source in ("enron", "mails")
+    if is_read_from_hub and "00" in chosen and not (working / "cache" / "data").exists():
+        sources.check_reachable(settings.streams_the_pile)
+
     device, dtype = hardware.choose(settings.model)
     launch.check(processes, device, bool(forced))
-    config = loading.load_config(settings.model.name)
+    config = models.load_config(settings.model.name)
     if not has_ordinary_mlps(skeleton(config)) and not only:
         print("Notebook 09 is left out: it rewrites an ordinary MLP, and this model has none.")
-        chosen, numbers = chosen[:-1], numbers[:-1]
-    loading.check_fits(settings, config)
-    shape, machine = estimate.Shape.of(config), budget.Machine.here(device, artifacts / name)
-    has_baselines = (artifacts / name / "handover" / "unlearning_baseline").exists()
-    costs = budget.costs(settings, shape, dtype, machine, numbers, processes, has_baselines)
+        del chosen["09"]
+    models.check_fits(settings, config)
+    shape, machine = estimate.Shape.of(config), budget.Machine.here(device, working)
+    has_baselines = _has_artifact(working, "unlearned_model")
+    costs = budget.costs(settings, shape, dtype, machine, chosen, processes, has_baselines)
     if not anyway:
         budget.refuse_what_cannot_fit(costs)
     _check_given_models(settings, config)
-    minutes = catch_up.measured_minutes(name, settings)
 
-    with ExitStack() as stack:
-        stack.enter_context(_lock(artifacts / name))
-        local = local_data(settings, data, artifacts) if "00" in numbers else None
+    with _lock(working), tempfile.TemporaryDirectory() as scratch:
+        record = Record(identity, device, dtype, processes)
+        if "00" in chosen:  # the one notebook that reads the data sets
+            local = local_data(settings, data, working.parent)
+            record.facts["sources"] = identity.sources if data else _checksums(settings, local)
+            record.facts["revisions"] = _revisions(settings, local)
         make_folder(out)
         if settings.given.people:
-            _hide_from_git(out, artifacts / name)
-        record = Record(out / "run.json", name, settings, device, dtype, processes)
-        if only:
-            record.refuse_to_mix(out / "notebooks", {path.stem for path in chosen})
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        write_text(scratch / f"{name}.toml", as_toml(settings))
-        folders = {"out_dir": out, "artifacts_dir": artifacts} | (
-            {"data_dir": data} if data else {}
-        )
-        parameters = {key: str(path) for key, path in folders.items()}
-        parameters["profile"] = str(scratch / f"{name}.toml")
-        print(f"Profile {name}: {settings.model.name}, {record.machine}", flush=True)
-        print(*budget.in_words(costs), catch_up.time_in_words(minutes, numbers), sep="\n")
-        for number, source in enumerate(chosen):
-            took = (
-                f" (took {minutes[numbers[number]]:.1f} min there)"
-                if numbers[number] in minutes
-                else ""
-            )
-            print(f"[{number + 1}/{len(chosen)}] {source.stem}{took}", flush=True)
-            code = digests.code_digests(source.stem)
-            ledger, started = scratch / f"{source.stem}.ledger", time.perf_counter()
-            env = {key: os.environ.get(key, value) for key, value in _ALLOCATOR.items()}
-            env |= {UNDER_RUNNER: "1", LEDGER: str(ledger)}
-            env |= {FORCE: "1"} if source in forced else {}
-            saved = artifacts / name / "notebooks" / source.name
-            if processes > 1 and source.name.startswith(launch.SHAREABLE):
-                launch.share(source, saved, parameters, env, processes)
-                del env[LEDGER]  # what the next line picks up is already in this notebook's time
-            notebook = notebooks.execute(source, saved, parameters, env)
-            if record.replaces_other_settings and not only and number == 0:
-                _remove_additions(out)
-            target = out / "notebooks" / source.name
-            notebooks.publish(notebook, source, target, name, list(folders.values()))
-            seconds = time.perf_counter() - started
-            if numbers[number] == "00":  # the one that reads the sources
-                record.sources = digests.source_digests(settings, local)
-                record.revisions = _revisions(settings, local)
-            studied = Store(artifacts / name).content("data", data_key(settings))
-            record.add(source.stem, seconds, ledger, code | {"data": studied})
+            _hide_from_git(out, working)
+        # The kernel finds the artifacts by this file's name.
+        resolved = Path(scratch, f"{Path(profile).stem}.toml")
+        write_text(resolved, as_toml(settings))
+        job = _Job(identity, record, resolved, data, out, working, processes)
+
+        minutes = catch_up.measured_minutes(identity.name, settings)
+        print(f"Profile {identity.name}: {settings.model.name}, {record.machine}")
+        print(f"Results go to {out}")
+        print(*budget.in_words(costs), catch_up.time_in_words(minutes, list(chosen)), sep="\n")
+        for place, (number, source) in enumerate(chosen.items(), start=1):
+            took = f" (took {minutes[number]:.1f} min there)" if number in minutes else ""
+            print(f"[{place}/{len(chosen)}] {source.stem}{took}", flush=True)
+            seconds = job.run(source, is_forced=number in forced)
             print(f"      done in {seconds / 60:.1f} min", flush=True)
     print(f"Tables, figures and executed notebooks are in {out}")
 
 
+@dataclass
+class _Job:
+    identity: Identity
+    record: Record
+    profile: Path
+    data: Path | None
+    out: Path
+    working: Path  # this profile's artifacts
+    processes: int
+
+    def run(self, source: Path, is_forced: bool) -> float:
+        """Execute a notebook, and return its seconds. The results change only if it finishes."""
+        unfinished = self.working / "unfinished"
+        shutil.rmtree(unfinished, ignore_errors=True)
+        staged, ledger = unfinished / "results", unfinished / "ledger"
+        make_folder(staged)
+        folders = {"out_dir": self.out, "artifacts_dir": self.working.parent}
+        if self.data:
+            folders["data_dir"] = self.data
+        parameters = {key: str(path) for key, path in (folders | {"profile": self.profile}).items()}
+        env = {key: os.environ.get(key, value) for key, value in _ALLOCATOR.items()}
+        env |= {UNDER_RUNNER: "1", LEDGER: str(ledger)}
+        if is_forced:
+            env[FORCE] = "1"
+
+        commit, started = current_commit(), time.perf_counter()
+        saved = self.working / "notebooks" / source.name
+        if self.processes > 1 and source.name.startswith(launch.SHAREABLE):
+            discarded = {STAGING: str(unfinished / "processes")}
+            launch.share(source, saved, parameters, env | discarded, self.processes)
+            del env[LEDGER]  # what the next line picks up is already in this notebook's time
+        notebook = notebooks.execute(source, saved, parameters, env | {STAGING: str(staged)})
+        target = staged / "notebooks" / source.name
+        notebooks.publish(notebook, source, target, self.identity.name, list(folders.values()))
+        seconds = time.perf_counter() - started
+
+        self.identity.folder(self.out)  # refuses, if other settings have taken it meanwhile
+        earlier = read_record(self.out / "run.json")
+        entry = self.record.entry(seconds, ledger, commit)
+        write_text(staged / "run.json", self.record.as_json(earlier, source.stem, entry))
+        keep_old_results(self.out)
+        move_in(staged, self.out)
+        shutil.rmtree(unfinished)
+        return seconds
+
+
+def _require_earlier_work(numbers: list[str], out: Path, working: Path) -> None:
+    """Stop before any work. Whether what is there fits the settings is for the notebook to say."""
+    is_done = {
+        "00": _has_artifact(working, "data"),
+        "02": _has_artifact(working, "sae"),
+        "03": (out / "defences" / "ablation").exists(),
+        "04": (out / "defences" / "steer_probe").exists(),
+    }
+    for number in numbers:
+        for needed in catch_up.NEEDS.get(number, ()):
+            if needed not in numbers and not is_done.get(needed, True):
+                first = ",".join(catch_up.with_earlier(needed))
+                raise InputError(
+                    f"Notebook {number} needs the work of notebook {needed}. "
+                    f"Run this command with --only {first} first."
+                )
+
+
+def _has_artifact(working: Path, name: str) -> bool:
+    return any(working.glob(f"{name}*.safetensors")) or migration.has_stored(working, name)
+
+
+def _checksums(settings: Settings, data: Path | None) -> dict[str, str]:
+    if data and settings.data.source == "fictional":
+        raise InputError(
+            "This profile generates its data and would ignore --data. Try replication."
+        )
+    return sources.identify(data, settings.data.source) if data else {}
+
+
 def _revisions(settings: Settings, local: Path | None) -> dict[str, str]:
-    """The hub commits that this run read. Local files have digests instead."""
-    found = {"model": loading.revision(settings.model.name)}
+    """The hub commits that this run read. Local files have checksums instead."""
+    found = {"model": models.revision(settings.model.name)}
     if local:
         found |= pinned.revisions(local)
     elif settings.data.source != "fictional":
@@ -151,23 +201,15 @@ def _check_given_models(settings: Settings, config: Any) -> None:
     if given.sae:
         read_sae(Path(given.sae).expanduser(), config.hidden_size, layer)
     if given.people:  # so that a damaged model shows now, and not in a notebook
-        loading.load_saved(settings.model.name, "auto")
+        models.load_saved(settings.model.name, "auto")
     if given.base_model:
-        base = loading.load_config(given.base_model)
+        base = models.load_config(given.base_model)
         if any(
             getattr(base, n) != getattr(config, n) for n in ("hidden_size", "num_hidden_layers")
         ):
             raise InputError(
                 f"{given.base_model} has another shape, so it is not this model's base."
             )
-
-
-def _remove_additions(out: Path) -> None:
-    """Results that a run adds to or may skip, and so would leave beside its own."""
-    for table in ("defences", "attacks", "worst_case", "sampling", "patching", "edit_layers"):
-        (out / "tables" / f"{table}.csv").unlink(missing_ok=True)
-    for figure in ("02_sae_training", "08_patching"):
-        (out / "figures" / f"{figure}.png").unlink(missing_ok=True)
 
 
 def _hide_from_git(out: Path, artifacts: Path) -> None:
@@ -177,30 +219,20 @@ def _hide_from_git(out: Path, artifacts: Path) -> None:
     write_text(artifacts / ".gitignore", "*\n")
 
 
-def _select_all() -> list[Path]:
-    found = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
-    if not found:
+def _all_notebooks() -> dict[str, Path]:
+    """By number. A copy such as Jupyter's "03_ablation-Copy1" is not one of them."""
+    paths = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
+    if not paths:
         raise InputError("The notebooks are missing. Install the package again.")
-    return found
+    return {path.name[:2]: path for path in paths if path.stem[3:].isidentifier()}
 
 
-def _select(numbers: Sequence[str]) -> list[Path]:
-    known = {path.name[:2]: path for path in _select_all()}
+def _select(numbers: Sequence[str]) -> dict[str, Path]:
+    known = _all_notebooks()
     wanted = {part.strip().zfill(2) for number in numbers for part in number.split(",")}
     if unknown := sorted(wanted - known.keys()):
         raise InputError(f"There is no notebook {unknown[0]!r}. Give one of {', '.join(known)}.")
-    return [known[number] for number in sorted(wanted)]
-
-
-def _check_data(settings: Settings, data: Path | None, needed: bool) -> None:
-    if data and settings.data.source == "fictional":
-        raise InputError(
-            "This profile generates its data and would ignore --data. Try replication."
-        )
-    if data:
-        sources.local_files(data, settings.data.source)
-    elif needed and settings.data.source in ("enron", "mails"):
-        sources.check_reachable(settings.streams_the_pile)
+    return {number: known[number] for number in sorted(wanted)}
 
 
 def _lock(folder: Path) -> AbstractContextManager[object]:

@@ -11,8 +11,8 @@ from scalpel_utils.errors import InputError
 from scalpel_utils.figures import look_of
 from scalpel_utils.files import write_text
 from scalpel_utils.folders import results_folder
+from scalpel_utils.records import read_record
 
-from ..run.record import read_record
 from .pages import CODE_STYLE, read_page
 
 _SUMMING_UP = "06_paper_results"
