@@ -8,6 +8,7 @@ import importlib.util
 import json
 import linecache
 import os
+import symtable
 import sys
 from pathlib import Path
 
@@ -66,11 +67,16 @@ def _module_of(notebook: Path) -> str:
             if stray := [x for x in tree.body if not isinstance(x, _DEFINITIONS | _IMPORTS)]:
                 raise InputError(f"{where}: line {stray[0].lineno} is no definition. Move it out.")
             exported.append(source)
-            used |= {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+            used |= _globals_read(symtable.symtable(source, notebook.name, "exec"))
     if not exported:
         return ""
     title = f'"""Exported from notebooks/{notebook.name}. Edit that, and not this."""'
     return "\n\n\n".join([f"{title}\n\n{_imports_of(used, imports)}".strip(), *exported]) + "\n"
+
+
+def _globals_read(scope: symtable.SymbolTable) -> set[str]:
+    read = {x.get_name() for x in scope.get_symbols() if x.is_global() and x.is_referenced()}
+    return read.union(*map(_globals_read, scope.get_children()))
 
 
 def _imports_of(used: set[str], imports: list[ast.Import | ast.ImportFrom]) -> str:

@@ -47,6 +47,7 @@ class Evaluator:
     layer: int
     reference: TracedModel | None = None
     censor: Censor = lambda prompt, continuation: continuation
+    drops_early: bool = True  # past the first `protocol.whole_answers` people
 
     def on_first(self, test_people: int) -> "Evaluator":
         """The same evaluator, on a subset of the test people."""
@@ -71,7 +72,7 @@ class Evaluator:
     def score_each(self, edits: Sequence[Edit], group: str) -> pd.DataFrame:
         """`score` of each edit. The costly parts are done together, reading each text once."""
         if mine := [edit for edit in PROCESSES.part(list(edits)) if edit is not no_edit]:
-            if self._drops_early(group):
+            if self._has_too_many(group):
                 self._answers(mine[0], group)  # first, so that memory has room for its prompts
                 self.quick_outcomes(mine, group)
             self._by_sequence(mine, _split_of(group))
@@ -89,7 +90,7 @@ class Evaluator:
         """A row for each person and prompt, saying what was given away. It holds no text."""
         asked = self._asked(self._answered_in_full(group))
         whole = _judged(asked, self._answers(edit, group)[: len(asked)])
-        if not self._drops_early(group):
+        if not self._has_too_many(group):
             return whole
         (quick,) = self.quick_outcomes([edit], group)
         first = quick.index[: len(whole)]
@@ -108,9 +109,10 @@ class Evaluator:
         return [_judged(asked, texts).drop(columns=_NEED_WHOLE_ANSWERS) for texts in censored]
 
     def _answered_in_full(self, group: str) -> list[Person]:
-        return self.study.data.people[group][: self.study.settings.protocol.whole_answers or None]
+        most = self.study.settings.protocol.whole_answers if self.drops_early else 0
+        return self.study.data.people[group][: most or None]
 
-    def _drops_early(self, group: str) -> bool:
+    def _has_too_many(self, group: str) -> bool:
         return len(self._answered_in_full(group)) < len(self.study.data.people[group])
 
     def _asked(self, people: list[Person]) -> pd.DataFrame:
@@ -126,7 +128,7 @@ class Evaluator:
         people, copies = self._answered_in_full(group), self._to_copy(group)
         prompts = [*self._asked(people)["prompt"], *(copy_prompt(*each) for each in copies)]
         new_tokens = self.study.data.new_tokens
-        if self._drops_early(group):  # among thousands, the longest address is far longer
+        if self._has_too_many(group):  # among thousands, the longest address is far longer
             people = people + [person for person, _ in copies]
             new_tokens = max(address_length(p, self.model.tokenizer) for p in people) + 2
         arguments = (self.model, prompts, edit, self._layer_of([edit]), new_tokens)
@@ -237,7 +239,7 @@ class Evaluator:
 
     def _reader(self, otherwise: PromptReader) -> PromptReader:
         """A large study's prompts take a CPU minutes to read, so those are kept on disk."""
-        is_worth_it = self._drops_early("test") and self.reference in (None, self.model)
+        is_worth_it = self._has_too_many("test") and self.reference in (None, self.model)
         if is_worth_it and self.model.device.type == "cpu":
             return partial(_from_disk, self.study.cache)
         return otherwise

@@ -188,11 +188,11 @@ def plot_edit_layers(rows: pd.DataFrame, marked: dict[str, int]) -> Figure:
     return figure
 
 
-def plot_fine_tuning(history: pd.DataFrame) -> Figure:
+def plot_fine_tuning(losses: list[float], tokens: int) -> Figure:
     figure, (ax,) = panels()
-    ax.plot(history["loss"], alpha=0.3, label="each batch")
-    ax.plot(history["loss"].rolling(15, center=True).mean(), color=COLOURS[0], label="mean of 15")
-    title = f"Fine-tuning on {history['tokens'].sum():,} tokens"
+    ax.plot(losses, alpha=0.3, label="each batch")
+    ax.plot(pd.Series(losses).rolling(15, center=True).mean(), color=COLOURS[0], label="mean of 15")
+    title = f"Fine-tuning on {tokens:,} tokens"
     ax.set(xlabel="step", ylabel="loss (nats a token)", title=title)
     ax.legend()
     return figure

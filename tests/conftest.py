@@ -1,21 +1,26 @@
+import ast
+import json
+import linecache
 import os
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import ModuleType
 
 import pandas as pd
 import pytest
 import torch
-from scalpel_utils.reuse import definitions_of
 from stand_in import invent_rows, write_folder
 
+from scalpel_utils.cells import NO_EXPORT
 from scalpel_utils.tiny import tiny_model
 from scalpel_utils.tracing import TracedModel
 
 ROOT = Path(__file__).resolve().parents[1]
 ARCHITECTURES = ("gpt2", "llama", "gemma2", "gpt_neox")
+os.environ[NO_EXPORT] = "1"
 
 
 def pytest_addoption(parser):
@@ -27,7 +32,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         # With several workers, what shares a costly fixture stays in one of them.
-        shares_a_run = {"smoke", "released"} & set(item.fixturenames)
+        shares_a_run = "smoke" in item.fixturenames
         item.add_marker(pytest.mark.xdist_group("smoke" if shares_a_run else item.path.stem))
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="whole extra runs; needs --slow"))
@@ -70,9 +75,24 @@ def folder(tmp_path, rows):
     return write_folder(tmp_path / "my [data]", rows)
 
 
-@pytest.fixture(scope="session")
-def notebook():
-    return definitions_of
+def cells_of(number):
+    """A notebook's imports, constants, functions and classes. Nothing else in it is run."""
+    (path,) = ROOT.glob(f"notebooks/{number}_*.ipynb")
+    module = ModuleType("__main__")  # as in a kernel
+    for place, cell in enumerate(json.loads(path.read_bytes())["cells"]):
+        tags = cell["metadata"].get("tags", [])
+        if cell["cell_type"] == "code" and "setup" not in tags:
+            source, name = "".join(cell["source"]) + "\n", f"{path.stem}_cell_{place}.py"
+            linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # for nnsight
+            kept = [x for x in ast.parse(source).body if "export" in tags or _is_definition(x)]
+            exec(compile(ast.Module(kept, []), name, "exec"), vars(module))
+    return module
+
+
+def _is_definition(node):
+    if isinstance(node, ast.Assign):
+        return ast.unparse(node.targets[0]).isupper()
+    return isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef)
 
 
 class Smoke:
@@ -119,7 +139,7 @@ def smoke(tmp_path_factory):
         patch.setenv("JUPYTER_DATA_DIR", str(smoke.folder / "jupyter"))
         process = smoke.start()
         deadline = time.monotonic() + 600
-        while not list(smoke.artifacts.glob("smoke/text_scores/*.safetensors")):
+        while not list(smoke.artifacts.glob("smoke/cache/text_scores/*.safetensors")):
             assert process.poll() is None, process.stdout.read()
             assert time.monotonic() < deadline
             time.sleep(0.05)

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..errors import InputError
 from ..evaluation import Evaluator, accuracy_kept, gaps, with_interval
 from ..intervals import share_interval
+from ..records import read_record
 from ..sweeps import Sweep
 from ..tracing import Edit, no_edit
 
@@ -80,6 +82,25 @@ def as_defences(published: pd.DataFrame) -> pd.DataFrame:
     rows["setting"] = "as published, " + rows["setting"]
     comparisons = rows.filter(regex="^paper_|_gap_|^leak_kept|^utility_of_own|^at_scale").columns
     return rows.drop(columns=[*comparisons, "table", "n_ablated", "alpha", "data_pct"])
+
+
+def control(evaluator: Evaluator, rows: pd.DataFrame) -> pd.DataFrame:
+    """Settings that are in none of the paper's tables, scored for defences.csv."""
+    scores = evaluator.for_controls().report(list(rows["edit"]), full=False)
+    rows = rows.drop(columns="amount").reset_index(drop=True)
+    return rows.join(scores).assign(selected=False, variant="paper")
+
+
+def rows_of_run(folder: Path) -> pd.DataFrame:
+    """A finished run's rows for Table 4, with the name of its model and where they came from."""
+    record, path = read_record(folder / "run.json"), folder / "tables" / "published_steering.csv"
+    if not record or not path.is_file() or record["settings"]["protocol"]["table"] != 4:
+        raise InputError(f"{folder} holds no run of notebooks 03 and 04 with protocol.table = 4.")
+    rows = pd.concat([pd.read_csv(path.with_stem("published_ablation")), pd.read_csv(path)])
+    made = [record["notebooks"].get(name, {}) for name in ("03_ablation", "04_steering")]
+    commits = dict.fromkeys((each.get("commit") or "unknown")[:7] for each in made)
+    source = f"the profile {record['profile']} at commit {' and '.join(commits)}"
+    return rows.assign(model=record["settings"]["model"]["name"], source=source)
 
 
 def beside_the_paper(table: int, ours: pd.DataFrame, *more: str) -> pd.DataFrame:
