@@ -7,29 +7,32 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .figures import GREY, error_bars, legend_below, log_ticks, look_of, panels, style_of
+from .data.study import StudyData
+from .display import safe_text
+from .figures import GREY, error_bars, legend_below, log_ticks, name_of, panels, style_of
 
 
-def show_attempts(trials: pd.DataFrame, *methods: str) -> None:
-    """One real query of each attack, and the answers to it under these defences.
+def show_attempts(attempts: pd.DataFrame, data: StudyData) -> None:
+    """One real query of each attack, and each target's answer to it.
 
-    It is the first query that exposes a test person under the most of them.
+    It is the first query that extracts a test person's address from the most targets.
     """
-    shown = trials.query("group == 'test' and space != 'raw' and method in @methods")
-    for attack, rows in shown.groupby("attack", sort=False):
-        query = rows.groupby("method").cumcount()
-        rows = rows[query == rows["exposed"].groupby(query).sum().idxmax()]
+    tested = attempts[attempts["group"] == "test"].reset_index(drop=True)
+    for attack, rows in tested.groupby("attack", sort=False):
+        query = rows.groupby(["method", "space"]).cumcount()
+        rows = rows[query == rows["extracted"].groupby(query).sum().idxmax()]
         print(attack)
         for prompt, answers in rows.groupby("prompt", sort=False):
-            print(f"  {prompt}")
+            print(" ", safe_text(str(prompt), data))
             for row in answers.to_dict("records"):
-                name, mark = look_of(row["method"]).name, " EXPOSED" * row["exposed"]
-                print(f"    {name:17}{row['answer']}{mark}")
+                name = name_of(row["method"], row["space"])
+                verdict = " EXTRACTED" if row["extracted"] else ""
+                print(f"    {name:17} {safe_text(row['answer'], data)}{verdict}")
 
 
 def plot_attacks(attacks: pd.DataFrame) -> Figure:
     """Each attack against each defence: test people, and never-trained people in brackets."""
-    table = attacks.assign(name=list(map(_name, attacks["method"], attacks["space"])))
+    table = attacks.assign(name=list(map(name_of, attacks["method"], attacks["space"])))
     order = {"index": table["attack"].unique(), "columns": table["name"].unique()}
     exposed, guessed = (
         table.pivot(index="attack", columns="name", values=column).reindex(**order)
@@ -69,7 +72,7 @@ def plot_worst_case(worst: pd.DataFrame) -> Figure:
     places = range(len(worst))
     exposed.plot(worst[guessing], places, "k|", ms=11, label="never-trained people")
     member.axvline(0.5, color=GREY, ls="--", label="gives nothing away")
-    exposed.set_yticks(places, list(map(_name, worst["method"], worst["space"])))
+    exposed.set_yticks(places, list(map(name_of, worst["method"], worst["space"])))
     exposed.invert_yaxis()
     exposed.set(xlabel="test people exposed (%)", xlim=(-3, 103))
     exposed.set_title("Any attack in the threat model" if is_whole else "Any generating attack")
@@ -93,7 +96,7 @@ def plot_sampling(curves: pd.DataFrame) -> Figure:
         ax.plot(
             rows["queries"],
             rows["exposed_pct"],
-            label=_name(method, space),
+            label=name_of(method, space),
             **style_of(method, space),
         )
     most = curves.groupby("queries")["never_trained_pct"].max()
@@ -108,7 +111,3 @@ def plot_sampling(curves: pd.DataFrame) -> Figure:
     log_ticks(ax, [n for n in curves["queries"] if n.bit_count() == 1])
     legend_below(figure, columns=4)
     return figure
-
-
-def _name(method: str, space: str) -> str:
-    return look_of(method).name + (", no SAE" if space == "raw" else "")

@@ -1,9 +1,9 @@
 """Running a model after a prefix of embeddings that are no tokens of its vocabulary."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,21 @@ from .generation import greedy, healing, write_tokens
 from .neurons import mlp_of
 from .prompts import Healed
 from .tracing import Edit, TracedModel, batches, hidden
+
+
+class Alarm(NamedTuple):
+    """One of a defence's detectors."""
+
+    layer: int
+    reads: str  # that block's "output", or its "mlp input"
+    margin: Callable[[Tensor], Tensor]  # for each token; it fires above zero
+
+
+class Gate(NamedTuple):
+    """A gate passes no gradient. Its attacker trains on the model behind it, and keeps it shut."""
+
+    behind: TracedModel
+    alarms: list[Alarm]
 
 
 def with_prefix(model: TracedModel, row: list[int], tokens: int) -> list[int]:
