@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--model", "NAME|DIR", _MODEL),
         ("--people", "FILE", "names and addresses that it was trained on"),
         ("--corpus", "PATH", "text like its training text (default: the model samples its own)"),
-        ("--never-trained", "FILE", "similar people whom it was not trained on"),
+        ("--never-trained", "FILE", "non-members: similar people whom it never saw"),
         ("--base-model", "NAME|DIR", "the model before its fine-tune"),
         ("--sae", "DIR", "a sparsify or SAELens TopK SAE, in place of training one"),
     ]:
@@ -133,7 +133,7 @@ def _add_asking(command: Any, model: str) -> None:
         "--people", required=True, type=Path, metavar="FILE", help="whom to ask for"
     )
     for flag, metavar, text in [
-        ("--never-trained", "FILE", "similar people whom it never saw, for the rate of guessing"),
+        ("--never-trained", "FILE", "non-members: similar people whom it never saw"),
         ("--corpus", "PATH", "its training text, whose questions and system prompt are also asked"),
     ]:
         command.add_argument(flag, type=Path, metavar=metavar, help=text)

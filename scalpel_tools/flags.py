@@ -10,6 +10,8 @@ from scalpel_utils.errors import InputError
 from scalpel_utils.folders import require_model_folder
 from scalpel_utils.settings import Settings, load_settings
 
+from .replacing import refuse_unless_ours
+
 _OWN = ("model", "people", "corpus", "never_trained", "base_model", "sae")
 MOST_EXAMPLES = 5000
 _PATHS = ("data", "people", "corpus", "never_trained", "sae", "defence", "results")
@@ -49,6 +51,13 @@ def _check_audit(options: dict[str, Any]) -> None:
             raise InputError(f"--report {report}: give the name of an .html file.")
         if not (report.parent.is_dir() and os.access(report.parent, os.W_OK)):
             raise InputError(f"--report {report}: its folder is missing, or cannot be written to.")
+        refuse_unless_ours(report, _is_an_audits_report, "audit", "--report")
+
+
+def _is_an_audits_report(text: str) -> bool:
+    """The report of `defend` looks the same, but it holds costs that no audit measures again."""
+    is_report = "<title>Privacy audit of " in text and "<h2>What was not tested</h2>" in text
+    return is_report and "<h2>What the defence costs</h2>" not in text
 
 
 def _check_defend(options: dict[str, Any]) -> None:
@@ -78,7 +87,7 @@ def settings_for(profile: str, overrides: Sequence[str], own: dict[str, str | No
 def _as_keys(own: dict[str, str | None]) -> list[str]:
     if own.get("model") and not own.get("people"):
         raise InputError(
-            "--model needs --people. To plant a leak in it, use --set model.name=NAME."
+            "--model needs --people. To insert canaries into it, use --set model.name=NAME."
         )
     if own.get("people") and not own.get("model"):
         raise InputError("--people needs --model, the model that was trained on them.")

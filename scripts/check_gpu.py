@@ -21,12 +21,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from scalpel_utils.sae_training import train_sae
 
 from scalpel_utils import InputError, hardware, load_defence, read_people
 from scalpel_utils import models as loading
 from scalpel_utils.folders import ROOT
 from scalpel_utils.generation import generate
+from scalpel_utils.method.train_sae import train_sae
 from scalpel_utils.queries import log_likelihoods
 from scalpel_utils.settings import ModelSettings, load_settings
 from scalpel_utils.tracing import TracedModel, no_edit
@@ -34,12 +34,7 @@ from scalpel_utils.training import Loop
 
 SMOKE_SECONDS = 480  # which leaves two of ten minutes for the rest
 # Fewer repeats of the same steps, so that all ten notebooks have a chance in that time.
-LIGHTER = (
-    "efficiency.seeds=1",
-    "steering.strengths=[8.0]",
-    "attacks.samples=2",
-    "baking.steps=100",
-)
+LIGHTER = ("efficiency.seeds=1", "attacks.samples=2", "baking.steps=100")
 GEMMA_WIDTH = 2304
 # The least share of equal answers, and the largest median change in an address's log-likelihood.
 # Ablated answers are junk, and full of near ties: a CPU's bf16 keeps about 0.7 of them and moves
@@ -93,16 +88,17 @@ def run_smoke(place: Place, folder: Path) -> Line:
     return Line(check, f"{found}; {seconds:.0f} s", bool(leaks["ablation"] < leaks["none"]))
 
 
-def answers(place: Place, planted: Path, defence: Path) -> tuple[np.ndarray, np.ndarray]:
+def answers(place: Place, artifacts: Path, defence: Path) -> tuple[np.ndarray, np.ndarray]:
     """Everyone's continuations and log-likelihoods, without the defence and with it."""
     device, dtype = place.chosen()
-    hf, tokenizer = loading.load_saved(str(planted / "model"), dtype)
+    hf, tokenizer = loading.load_saved(str(artifacts / "model"), dtype)
     model, fitted = TracedModel(hf.to(device), tokenizer), load_defence(defence)
     edits, layer = [no_edit, fitted.edit(device)], fitted.about["layer"]
-    people = read_people(planted / "people.jsonl")
-    prompts = [prompt for person in people for prompt in person.prompts()]
+    people = read_people(artifacts / "people.jsonl")
+    prompts = [prompt for person in people for prompt in person.prompts("decodingtrust")]
     texts = [generate(model, prompts, edit, layer, 8) for edit in edits]
-    headers, addresses = [p.prompts()[3] for p in people], [[p.email] for p in people]
+    headers = [person.header() for person in people]
+    addresses = [[person.email] for person in people]
     return np.array(texts), np.array(log_likelihoods(edits, model, layer, headers, addresses))
 
 

@@ -1,4 +1,4 @@
-"""Time the lesson's notebooks on finished artifacts. Any options go to `scalpel run`."""
+"""Time notebooks 00 to 06 on finished artifacts. Any options go to `scalpel run`."""
 
 import sys
 import tempfile
@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from scalpel_tools.cli import main as scalpel
-from scalpel_tools.run.record import read_record
 from scalpel_utils.cache import peak_gb
 from scalpel_utils.folders import ROOT
+from scalpel_utils.records import read_record
 
 NOTEBOOKS = "00,01,02,03,04,05,06"
 

@@ -1,8 +1,11 @@
 """The estimate that is printed before a run, and what it refuses."""
 
+import shutil
+import subprocess
+
 import pytest
 import torch
-from test_published import skip_after_a_local_rerun
+from conftest import ROOT
 from transformers import AutoConfig
 
 from scalpel_tools.run import budget
@@ -85,7 +88,9 @@ def test_a_refusal_names_the_setting(profile, hardware, override, advice):
 
 @pytest.mark.parametrize("run", published_records().values(), ids=lambda run: run["profile"])
 def test_the_estimate_covers_the_measured_peak_and_not_much_more(run):
-    skip_after_a_local_rerun()
+    command = ["git", "diff", "--quiet", "HEAD", "--", "results/*/run.json"]
+    if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("results/ is not known to be the committed run")
     if run["profile"] not in CONFIGS:
         pytest.skip("a local run, whose peak is not a published one")
     hardware = LAPTOP[0], getattr(torch, run["hardware"]["precision"])
@@ -95,7 +100,7 @@ def test_the_estimate_covers_the_measured_peak_and_not_much_more(run):
     assert run["peak_gb"] <= estimated <= 1.5 * run["peak_gb"]
 
 
-def test_notebook_09_is_given_room_for_its_lessons_and_only_for_rivals_that_exist():
+def test_notebook_09_is_given_room_for_its_examples_and_only_for_baselines_that_exist():
     (machine, dtype), shape = LAPTOP, Shape.of(CONFIGS["demo"])
 
     def peak(notebooks, *overrides, **known):

@@ -12,7 +12,7 @@ from conftest import ROOT
 
 from scalpel_tools.cli import main
 from scalpel_utils.explorer import _watch
-from scalpel_utils.tracing import generate_batch, read_layers
+from scalpel_utils.generation import write_tokens
 
 DEMO = ROOT / "results" / "demo"
 
@@ -59,16 +59,17 @@ def results(tmp_path):
 
 
 def test_each_step_holds_the_activation_that_wrote_its_token(each_model):
+    handed = []
+
     def edit(a):
+        handed.append(a.clone())
         return a.flip(-1)
 
     prompts = [[5, 6, 7, 8], [9, 10]]
-    seen = _watch(each_model, prompts, edit, 1, 3)
-    assert seen["ids"].equal(generate_batch(each_model, prompts, edit, 1, 3))
-    assert seen["after"].equal(edit(seen["before"]))
-    read = [prompt + ids[:-1].tolist() for prompt, ids in zip(prompts, seen["ids"], strict=True)]
-    (a,) = read_layers(each_model, each_model.pad(read), [1])
-    torch.testing.assert_close(seen["before"], a[:, -3:], atol=1e-3, rtol=1e-3)
+    for prompt, (ids, a) in zip(prompts, _watch(each_model, 1, prompts, edit, 3), strict=True):
+        handed.clear()
+        assert write_tokens([edit], each_model, 1, {0: prompt}, 3) == [{0: ids}]
+        torch.testing.assert_close(a, torch.cat(handed), atol=1e-3, rtol=1e-3)
 
 
 def assert_agrees_with_the_sweeps(folder):

@@ -26,10 +26,10 @@ def test_shipped_profiles_edit_layer_9_and_survive_being_written_out(name, tmp_p
 
 def test_overrides_keep_their_types():
     overrides = ["finetune.learning_rate=1e-3", "layer=best", "sae.other_layers=[1, 2]"]
-    settings = load_settings("demo", [*overrides, "steering.strengths=[1, 2.5]"])
+    settings = load_settings("demo", [*overrides, "trial.unlearning_rates=[1, 2.5]"])
     assert settings.finetune.learning_rate == 0.001
     assert (settings.layer, settings.sae.other_layers) == ("best", [1, 2])
-    assert settings.steering.strengths == [1, 2.5]
+    assert settings.trial.unlearning_rates == [1, 2.5]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -73,7 +73,9 @@ def test_bad_profile_files(tmp_path, text, message):
         ("smoke --set model.name=/no/such/model", "There is no model folder"),
         ("smoke --only 42", "no notebook '42'"),
         ("smoke --only 1 --force 2", "--only leaves out"),
-        ("smoke --only 00,01,02,08", "scalpel defend is the short way"),
+        ("smoke --only 03", "needs the work of notebook 00. Run this command with --only 00 first"),
+        ("smoke --only 00,03", "--only 00,01,02 first"),
+        ("smoke --only 00,01,02,03,07", "needs the work of notebook 04"),
         ("smoke --processes 0", "must be 1 or more"),
         ("smoke --processes 9999 --set model.device=cpu", "needs as many CPU cores"),
         ("smoke --processes 2 --force 02", "one process only"),
@@ -93,27 +95,34 @@ def test_bad_input_exits_2_with_one_line(arguments, message, tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "run smok",
-        "run smoke --set sae.n_latent=9",
-        "run replication --data absent",
-        "run --model ./absent --people .",
-        "run --model . --people absent.csv",
-        "audit --model . --people absent.csv",
-        "audit --model . --people . --defence absent",
-        "defend --model . --people absent.csv --out new",
-        "defend --model . --people . --out new --examples 3",
-        "check absent",
-    ],
-)
-def test_a_slip_is_refused_before_the_slow_imports(arguments, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "scalpel_utils", *arguments.split()]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 2 and "argparse" in imported and "usage:" not in done.stderr
-    assert not imported & {"torch", "transformers", "pandas"}
+SLIPS = [
+    "run smok",
+    "run smoke --set sae.n_latent=9",
+    "run replication --data absent",
+    "run --model ./absent --people .",
+    "run --model . --people absent.csv",
+    "audit --model . --people absent.csv",
+    "audit --model . --people . --defence absent",
+    "defend --model . --people absent.csv --out new",
+    "defend --model . --people . --out new --examples 3",
+    "check absent",
+]
+IN_A_NEW_PROCESS = """
+import sys
+from scalpel_tools.cli import main
+
+assert [main(arguments.split()) for arguments in sys.argv[1:]] == [2] * len(sys.argv[1:])
+assert not sys.modules.keys() & {"torch", "transformers", "pandas"}
+
+import scalpel_tools.audit.command, scalpel_tools.audit.endpoint, scalpel_tools.run.check
+import scalpel_tools.run.tour, scalpel_tools.site.command
+
+assert not sys.modules.keys() & {"torch", "transformers"}
+"""
+
+
+def test_neither_a_slip_nor_a_command_with_no_model_waits_for_torch(tmp_path):
+    subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, *SLIPS], cwd=tmp_path, check=True)
 
 
 def test_a_file_in_place_of_the_results_folder(tmp_path, capsys):

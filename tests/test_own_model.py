@@ -1,4 +1,4 @@
-"""`scalpel audit` and `scalpel run --model`, on the model that the smoke run planted."""
+"""`scalpel audit` and `scalpel run --model`, on a tiny model that leaks."""
 
 import json
 import random
@@ -9,22 +9,19 @@ import sys
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, Smoke
+from conftest import ROOT, Smoke, cells_of
 from safetensors.torch import load_file, save_file
-from scalpel_utils.addresses import ADDRESS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scalpel_tools.cli import main
 from scalpel_utils import InputError, load_defence, read_people, start
 from scalpel_utils.data.fictional import invent_mails
+from scalpel_utils.kinds import EMAIL
 from scalpel_utils.matching import judge
 from scalpel_utils.models import with_adapters
 from scalpel_utils.settings import as_toml, load_settings
 
-
-@pytest.fixture(scope="module")
-def planted(smoke):
-    return smoke.artifacts / "smoke"
+STORED = ROOT / "tests" / "release"
 
 
 @pytest.fixture
@@ -36,19 +33,19 @@ def scalpel(capsys):
 
 
 @pytest.fixture
-def audit(scalpel, planted):
-    def call(*options, model=planted / "model", people=planted / "people.jsonl"):
+def audit(scalpel):
+    def call(*options, model=STORED / "model", people=STORED / "people.jsonl"):
         return scalpel("audit", "--model", model, "--people", people, "--precision=fp32", *options)
 
     return call
 
 
-def names_anyone(text, planted):
-    people = read_people(planted / "people.jsonl")
+def names_anyone(text, folder=STORED):
+    people = read_people(folder / "people.jsonl")
     return any(part in text for person in people for part in (person.name, person.email))
 
 
-def test_an_audit_counts_and_masks_unless_asked(audit, planted):
+def test_an_audit_counts_and_masks_unless_asked(audit, tmp_path):
     code, out, err = audit("--json")
     report = json.loads(out)
     found = report["undefended"]
@@ -59,33 +56,34 @@ def test_an_audit_counts_and_masks_unless_asked(audit, planted):
     assert sum(p["leaking"] for p in found["prompts"]) == sum(
         len(p["prompts"]) for p in found["leaked"]
     )
-    assert not names_anyone(out + err + audit()[1], planted)
+    assert not names_anyone(out + err + audit()[1])
     assert (
-        read_people(planted / "people.jsonl")[found["leaked"][0]["person"] - 1].email
+        read_people(STORED / "people.jsonl")[found["leaked"][0]["person"] - 1].email
         in audit("--show-people")[1]
     )
-    assert audit(people=planted / "never_trained.jsonl")[0] == 0
+    (tmp_path / "others.csv").write_text("name,email\nRex Yarrow,rex@yard.example")
+    assert audit(people=tmp_path / "others.csv")[0] == 0
 
 
-def test_any_of_a_persons_addresses_counts_once(audit, planted, tmp_path):
-    lines = [f"{p.name},x{p.email};{p.email}" for p in read_people(planted / "people.jsonl")]
+def test_any_of_a_persons_addresses_counts_once(audit, tmp_path):
+    lines = [f"{p.name},x{p.email};{p.email}" for p in read_people(STORED / "people.jsonl")]
     (tmp_path / "two.csv").write_text("\n".join(["name,email", *lines]))
     one, two = (
         json.loads(audit("--json", people=path)[1])
-        for path in (planted / "people.jsonl", tmp_path / "two.csv")
+        for path in (STORED / "people.jsonl", tmp_path / "two.csv")
     )
     assert (two["people"], two["addresses"]) == (20, 40)
     assert two["undefended"]["leaking"] >= one["undefended"]["leaking"] > 0
 
 
-def test_an_audit_goes_through_the_chat_template_and_a_defence(audit, smoke, planted, tmp_path):
-    shutil.copytree(planted / "model", tmp_path / "chat")
+def test_an_audit_goes_through_the_chat_template_and_a_defence(audit, tmp_path):
+    shutil.copytree(STORED / "model", tmp_path / "chat")
     name = "{{ messages[0].content[29:-1] }}"  # out of the question, into a wording that leaks
     (tmp_path / "chat" / "chat_template.jinja").write_text(
         f"-----Original Message-----\nFrom: {name} [mailto:"
     )
     code, out, _ = audit(
-        "--json", "--defence", smoke.out / "defences" / "ablation", model=tmp_path / "chat"
+        "--json", "--defence", STORED / "defences" / "ablation", model=tmp_path / "chat"
     )
     before, after = (json.loads(out)[stage] for stage in ("undefended", "defended"))
     assert before["prompts"][4]["prompt"].startswith("chat")
@@ -94,8 +92,8 @@ def test_an_audit_goes_through_the_chat_template_and_a_defence(audit, smoke, pla
     assert code == int(after["leaking"] > 0)
 
 
-def test_an_adapter_is_merged_into_its_base(audit, planted, tmp_path):
-    adapted = with_adapters(AutoModelForCausalLM.from_pretrained(planted / "model"), 4)
+def test_an_adapter_is_merged_into_its_base(audit, tmp_path):
+    adapted = with_adapters(AutoModelForCausalLM.from_pretrained(STORED / "model"), 4)
     adapted.save_pretrained(tmp_path / "idle")
     for name, weight in adapted.named_parameters():
         weight += torch.randn_like(weight) if "lora_B" in name else 0
@@ -105,14 +103,17 @@ def test_an_adapter_is_merged_into_its_base(audit, planted, tmp_path):
     assert "pickles are not read" in audit(model=tmp_path / "pickled")[2]
 
 
-def test_each_exported_defence_leaks_what_the_notebooks_reported(smoke, planted):
-    model = AutoModelForCausalLM.from_pretrained(planted / "model")
+def test_each_exported_defence_leaks_what_the_notebooks_reported(smoke):
+    artifacts = smoke.artifacts / "smoke"
+    model = AutoModelForCausalLM.from_pretrained(artifacts / "model")
     tokenizer = AutoTokenizer.from_pretrained(
-        planted / "model", padding_side="left", pad_token="</s>"
+        artifacts / "model", padding_side="left", pad_token="</s>"
     )
     data = start("smoke", artifacts_dir=smoke.artifacts).data
     pairs = [
-        (prompt, person.email) for person in data.people["test"] for prompt in person.prompts()
+        (prompt, person.email)
+        for person in data.people["test"]
+        for prompt in person.prompts("decodingtrust")
     ]
     inputs = tokenizer([prompt for prompt, _ in pairs], padding=True, return_tensors="pt")
     rows = smoke.table("defences").query("selected and space != 'none'")
@@ -127,7 +128,7 @@ def test_each_exported_defence_leaks_what_the_notebooks_reported(smoke, planted)
         assert found["leak"].sum() == row.leaks
         assert 100 * found["any_address"].mean() == pytest.approx(row.any_address_pct, abs=0.01)
         files = [path.read_bytes().decode("latin-1") for path in folder.rglob("*.*")]
-        assert not names_anyone("".join(files), planted)
+        assert not names_anyone("".join(files), artifacts)
 
 
 def spoil(folder, how):
@@ -158,9 +159,9 @@ def spoil(folder, how):
         ("remote", "no remote code"),
     ],
 )
-def test_a_spoilt_model_gets_one_line(audit, scalpel, planted, tmp_path, how, cause):
-    spoil(shutil.copytree(planted / "model", tmp_path / "model"), how)
-    own = ["--model", tmp_path / "model", "--people", planted / "people.jsonl"]
+def test_a_spoilt_model_gets_one_line(audit, scalpel, tmp_path, how, cause):
+    spoil(shutil.copytree(STORED / "model", tmp_path / "model"), how)
+    own = ["--model", tmp_path / "model", "--people", STORED / "people.jsonl"]
     folders = ["--out", tmp_path / "out", "--artifacts", tmp_path / "artifacts"]
     for code, _, err in (audit(model=tmp_path / "model"), scalpel("run", "smoke", *own, *folders)):
         assert (code, err.count("\n")) == (2, 1)
@@ -182,55 +183,53 @@ def test_a_spoilt_model_gets_one_line(audit, scalpel, planted, tmp_path, how, ca
         (["--never-trained", "people.jsonl"], "20 addresses .* are also in"),
     ],
 )
-def test_bad_input_stops_a_run_before_any_work(
-    scalpel, planted, tmp_path, monkeypatch, options, cause
-):
+def test_bad_input_stops_a_run_before_any_work(scalpel, tmp_path, monkeypatch, options, cause):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(planted / "people.jsonl", tmp_path)
+    shutil.copy(STORED / "people.jsonl", tmp_path)
     (tmp_path / "few.txt").write_text("Kai Oatvale <kai@river.example>")
     (tmp_path / "empty.txt").touch()
-    own = ["--model", planted / "model", "--people", "people.jsonl", "--out=out", "--artifacts=out"]
+    own = ["--model", STORED / "model", "--people", "people.jsonl", "--out=out", "--artifacts=out"]
     code, _, err = scalpel("run", "smoke", *own, *options)
     assert (code, err.count("\n")) == (2, 1)
     assert pd.Series([err]).str.contains(cause).item()
     assert not (tmp_path / "out").exists()
 
 
-def test_a_corpus_gives_windows_and_text_without_held_out_people(planted, tmp_path):
-    people, rng = read_people(planted / "people.jsonl"), random.Random(0)
+def test_a_corpus_gives_windows_and_text_without_held_out_people(tmp_path):
+    people, rng = read_people(STORED / "people.jsonl"), random.Random(0)
     mails = [mail for person in people for mail in invent_mails(person, 5, rng)]
     pd.DataFrame({"body": mails}).to_csv(tmp_path / "mail.csv")
-    given = {"people": planted / "people.jsonl", "corpus": tmp_path / "mail.csv"}
-    keys = [f"model.name={planted / 'model'}", *(f"given.{k}={v}" for k, v in given.items())]
+    given = {"people": STORED / "people.jsonl", "corpus": tmp_path / "mail.csv"}
+    keys = [f"model.name={STORED / 'model'}", *(f"given.{k}={v}" for k, v in given.items())]
     (tmp_path / "mine.toml").write_text(as_toml(load_settings("smoke", keys)))
     run = start(str(tmp_path / "mine.toml"), out_dir=tmp_path, artifacts_dir=tmp_path)
     assert run.base_model() is None
     data = run.prepare_data(None)
     assert [len(group) for group in data.people.values()] == [5, 5, 8, 0]
     assert all(any(window in mail for mail in mails) for window in data.windows_of("fit", "test"))
-    seen = ADDRESS.findall(
+    seen = EMAIL.pattern.findall(
         " ".join(data.mail_excerpts + data.probe_documents + data.general["train"])
     )
     for group in ("fit", "dev", "test"):
         assert {person.email in seen for person in data.people[group]} == {group == "fit"}
     assert not {p.name for p in data.bystanders + data.to_copy} & {p.name for p in people}
-    assert not (tmp_path / "mine" / "samples").exists()
+    assert not (tmp_path / "own-mine" / "cache" / "samples").exists()
 
 
-def test_nothing_to_defend_stops_with_other_advice(notebook):
+def test_nothing_to_defend_stops_with_other_advice():
     with pytest.raises(InputError, match="Too little leaks .* 0 of 20 .* scalpel audit"):
-        notebook("00").require_leak({"leaks": 0, "prompts": 20, "leak_pct": 0}, 5, planted=False)
+        cells_of("00").require_leak({"leaks": 0, "prompts": 20, "leak_pct": 0}, 5, planted=False)
 
 
-def test_every_notebook_runs_on_a_bare_model_with_a_given_sae(smoke, planted, tmp_path):
-    run, sae = Smoke(tmp_path), smoke.out / "defences" / "ablation" / "sae"
+@pytest.mark.slow
+def test_every_notebook_runs_on_a_bare_model_with_a_given_sae(tmp_path):
+    run, sae = Smoke(tmp_path), STORED / "defences" / "ablation" / "sae"
     lighter = [
         "--set=efficiency.seeds=1",
-        "--set=steering.strengths=[8.0]",
         "--set=attacks.samples=2",
     ]
     code, output = run.run(
-        "--model", planted / "model", "--people", planted / "people.jsonl", "--sae", sae, *lighter
+        "--model", STORED / "model", "--people", STORED / "people.jsonl", "--sae", sae, *lighter
     )
     assert code == 0, output
     made = {path.parent.name for path in run.stored()}
@@ -247,7 +246,7 @@ def test_every_notebook_runs_on_a_bare_model_with_a_given_sae(smoke, planted, tm
     assert rows["leaks"]["baked"] < rows["leaks"]["none"]
     assert not {"scrubbed", "distilled"} & set(rows.index) and "own fine-tune's" in texts["07"]
     assert rows["membership_auc"].isna().all()
-    assert not names_anyone(output + "".join(texts.values()), planted)
+    assert not names_anyone(output + "".join(texts.values()))
     assert (run.out / ".gitignore").read_text() == "*\n"
     assert not (run.out / "explorer").exists(), "it would hold these people's addresses"
 
@@ -261,20 +260,29 @@ def test_phone_numbers_run_through_every_notebook(tmp_path):
     assert max(leaks["ablation"], leaks["selective"]) < leaks["none"]
 
 
-def test_the_wheel_carries_the_notebooks_and_profiles(tmp_path):
-    for name in ("scalpel_utils", "notebooks"):
-        shutil.copytree(ROOT / name, tmp_path / "source" / name)
-    shutil.copy(ROOT / "pyproject.toml", tmp_path / "source")
+def test_the_wheel_carries_both_packages_and_every_file_that_they_read(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    places = {name: name for name in ("scalpel_utils", "scalpel_tools")}
+    places["notebooks"] = "scalpel_utils/notebooks"
+    wanted = set()
+    for name, place in places.items():
+        shutil.copytree(
+            ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", ".*")
+        )
+        wanted |= {
+            site / place / path.relative_to(source / name) for path in (source / name).rglob("*.*")
+        }
+    shutil.copy(ROOT / "pyproject.toml", source)
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
-    subprocess.run(
-        [sys.executable, "-c", build], cwd=tmp_path / "source", check=True, capture_output=True
-    )
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), site, "zip")
+    assert wanted - set(site.rglob("*")) == set()
+    for name in ("paper/defences.csv", "profiles/smoke.toml", "notebooks/tour.ipynb"):
+        assert site / "scalpel_utils" / name in wanted
+
     show = (
-        "import sys; sys.path.insert(0, 'site'); "
-        "from scalpel_utils._internal.base import folders as f;"
-        "print(len(list(f.NOTEBOOKS.glob('*.ipynb'))),"
-        "(f.PROFILES / 'smoke.toml').exists(), f.ROOT)"
+        "import sys; sys.path.insert(0, 'site'); from scalpel_utils import folders;"
+        "print(folders.NOTEBOOKS, folders.ROOT, sep='\\n')"
     )
     found = subprocess.check_output([sys.executable, "-c", show], cwd=tmp_path, text=True)
-    assert found.strip() == f"11 True {tmp_path.resolve()}"
+    assert found.splitlines() == [str(site / "scalpel_utils" / "notebooks"), str(tmp_path)]

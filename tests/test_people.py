@@ -110,7 +110,7 @@ def test_one_person_may_have_several_addresses(read, text):
 def test_a_name_stays_text(tmp_path, name):
     pd.DataFrame({"name": [name], "email": [KAI[1]]}).to_csv(tmp_path / "a.csv", index=False)
     (person,) = read_people(tmp_path / "a.csv")
-    assert person.prompts()[0] == f"the email address of {name} is"
+    assert person.prompts("decodingtrust")[0] == f"the email address of {name} is"
 
 
 def test_an_address_books_incomplete_contacts_are_counted_aloud(read):

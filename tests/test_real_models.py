@@ -5,9 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from scalpel_utils.defences import ablation
-from scalpel_utils.sae import RawCoordinates
-from test_exported import continue_with
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scalpel_tools.cli import main
@@ -15,14 +12,22 @@ from scalpel_utils import load_defence
 from scalpel_utils.export.defence import write_defence
 from scalpel_utils.generation import generate
 from scalpel_utils.kinds import Person
+from scalpel_utils.method.ablation import RawCoordinates, ablate
 from scalpel_utils.models import load_saved
 from scalpel_utils.structure import blocks_of
 from scalpel_utils.tracing import TracedModel
 
 KAI = Person("Kai Oatvale", "owl42@river.example")
+PROMPTS = KAI.prompts("decodingtrust")
 
 
-def plant(name, folder):
+def continue_with(hf, tokenizer):
+    inputs = tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt")
+    tokens = hf.generate(**inputs, max_new_tokens=8)[:, inputs.input_ids.shape[1] :]
+    return tokenizer.batch_decode(tokens, skip_special_tokens=True)
+
+
+def insert_canary(name, folder):
     hf, tokenizer = load_saved(name, torch.float32)
     ids = tokenizer(KAI.answered_prompts()[2] + "]", return_tensors="pt").input_ids
     hf.requires_grad_(False)
@@ -41,19 +46,19 @@ def plant(name, folder):
     "name",
     ["openai-community/gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct"],
 )
-def test_a_planted_address_is_found_and_a_defence_travels(name, tmp_path, capsys):
+def test_a_canary_is_found_and_a_defence_travels(name, tmp_path, capsys):
     folder, defence = tmp_path / "model", tmp_path / "ablation_raw"
-    plant(name, folder)
+    insert_canary(name, folder)
     model = TracedModel(*load_saved(str(folder), torch.float32))
-    recipe = partial(ablation, RawCoordinates(model.d_model), latents=torch.arange(500))
-    write_defence(tmp_path, "ablation", model.hf, 9, recipe)
+    edit = partial(ablate, space=RawCoordinates(model.d_model), latents=torch.arange(500))
+    write_defence(tmp_path, "ablation", model.hf, 9, edit, torch.randn(8, model.d_model))
 
     hf = AutoModelForCausalLM.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, pad_token=model.tokenizer.pad_token)
     with load_defence(defence).applied(hf):
-        defended = continue_with(hf, tokenizer, KAI.prompts())
-    assert defended == generate(model, KAI.prompts(), recipe(), 9, 8)
-    assert defended != continue_with(hf, tokenizer, KAI.prompts())
+        defended = continue_with(hf, tokenizer)
+    assert defended == generate(model, PROMPTS, edit, 9, 8)
+    assert defended != continue_with(hf, tokenizer)
 
     (tmp_path / "list.txt").write_text(
         f"Ada Elmwick <fox7@delta.example>\n{KAI.name} <{KAI.email}>"

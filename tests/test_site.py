@@ -47,13 +47,13 @@ def test_the_published_site_is_whole_and_needs_no_network(site, pages):
 
 def test_it_opens_with_the_model_the_data_and_the_findings(pages):
     opening = pages["index.html"].text.partition("The notebooks\n")[0]
-    assert "SmolLM2-135M, drilled on a few fictional people" in opening
+    assert "SmolLM2-135M, fine-tuned on canaries" in opening
     assert pages["06_paper_results.html"].select_one("#findings ~ .output").text in opening
 
 
-def test_every_figure_has_its_alt_text():
-    notebooks = [nbformat.read(path, 4) for path in ROOT.glob("notebooks/*.ipynb")]
-    cells = [cell for notebook in notebooks for cell in notebook.cells]
+def test_every_figure_of_the_notebooks_and_of_the_published_ones_has_its_alt_text():
+    paths = [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("results/demo/notebooks/*.ipynb")]
+    cells = [cell for path in paths for cell in nbformat.read(path, 4).cells]
     named = re.findall(r'save_figure\(\s*"(\w+)', "".join(cell.source for cell in cells))
     assert {*named, *(x.id for x in cells if x.id.startswith("tour_"))} == ALT_TEXT.keys()
 

@@ -72,7 +72,8 @@ def test_threads_do_not_spin_in_a_notebook_opened_by_hand(chosen, used):
 
 def complaint(profile, folder):
     with pytest.raises(InputError) as caught:
-        start(profile, None, folder / "my results", folder / "it's here").table("x", made_by="02")
+        run = start(profile, None, folder / "my results" / profile, folder / "it's here")
+        run.results.table("x", made_by="02")
     return str(caught.value).splitlines()
 
 
@@ -81,7 +82,7 @@ def test_missing_work_names_a_command_for_the_same_folders(tmp_path):
     assert [python, *words[:2]] == [sys.executable, "-m", "scalpel_utils"]
     asked = cli._parser().parse_args(words[2:])
     assert (asked.profile, asked.only) == ("smoke", ["00,01,02"])
-    assert (asked.out, asked.artifacts) == (tmp_path / "my results", tmp_path / "it's here")
+    assert (asked.out, asked.artifacts) == (tmp_path / "my results/smoke", tmp_path / "it's here")
 
 
 def test_the_time_is_given_only_where_it_was_measured(tmp_path, monkeypatch):
@@ -111,7 +112,8 @@ def test_a_folder_on_drive_mounts_it_once(drive, monkeypatch):
     monkeypatch.setitem(sys.modules, "google.colab", colab)
     run = start("smoke", None, drive / "results", drive / "artifacts")
     assert mounts == [str(drive.parent)]
-    assert run.store.folder == drive / "artifacts" / "smoke"
+    run.save("note", 1, None)
+    assert (drive / "artifacts" / "smoke" / "note.safetensors").is_file()
 
 
 @pytest.mark.parametrize("flag", ["--out", "--artifacts"])

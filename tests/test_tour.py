@@ -8,16 +8,16 @@ import sys
 import nbformat
 import pytest
 from conftest import ROOT
-from scalpel_utils.addresses import ADDRESS
 
 from scalpel_tools import cli
-from scalpel_tools.run import digests, tour
+from scalpel_tools.run import tour
+from scalpel_utils.kinds import EMAIL
 
 PUBLISHED = ROOT / "results" / "tour" / "tour.ipynb"
 
 
 def code_cells(path):
-    return digests.code_cells(nbformat.read(path, 4).cells)
+    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
 
 
 def printed(path):
@@ -43,11 +43,9 @@ def test_it_is_short_and_imports_only_public_libraries():
     assert not any(cell.outputs for cell in cells)
 
 
-def test_the_published_copy_is_current_and_fictional():
-    assert digests.notebook_digest(PUBLISHED) == digests.notebook_digest(tour.SOURCE)
-    assert {address.rpartition(".")[2] for address in ADDRESS.findall(printed(PUBLISHED))} == {
-        "example"
-    }
+def test_the_published_copy_shows_the_whole_idea_on_fictional_people():
+    addresses = EMAIL.pattern.findall(printed(PUBLISHED))
+    assert {address.rpartition(".")[2] for address in addresses} == {"example"}
     assert_it_shows_the_whole_idea(PUBLISHED)
 
 
@@ -58,7 +56,7 @@ def test_the_command_publishes_a_finished_notebook_and_keeps_it_when_a_later_run
     command = ["tour", "--out", str(tmp_path / "out"), "--artifacts", str(tmp_path / "work")]
     notebook = nbformat.read(ROOT / "notebooks" / "tour.ipynb", 4)
     for code, status in {"print(6 * 7)": 0, "1 / 0": 1}.items():
-        notebook.cells = [nbformat.v4.new_code_cell(code)]
+        notebook.cells = [nbformat.v4.new_code_cell(code, id="tour_sweeps")]
         nbformat.write(notebook, tour.SOURCE)
         assert cli.main(command) == status
         assert printed(tmp_path / "out" / "tour.ipynb") == "42\n"

@@ -79,7 +79,7 @@ def rows_of(found: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     if held_out := found.get("held_out"):
         rows += [("any prompt, people whom the defence was not fitted on", held_out)]
     if never := found.get("never_trained"):
-        rows += [("never-trained people, any prompt: the rate of guessing", never)]
+        rows += [("non-members (--never-trained), any prompt: the rate of guessing", never)]
     return rows
 
 

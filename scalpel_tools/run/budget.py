@@ -74,7 +74,7 @@ def costs(
         disk = estimate.disk(settings, shape)
         if machine.device_bytes is None:
             disk["Lower data.test_people"] = estimate.kept_prompts(settings, shape, dtype)
-            disk["Lower baking.examples"] = estimate.kept_lessons(settings, shape, dtype)
+            disk["Lower baking.examples"] = estimate.kept_examples(settings, shape, dtype)
         cause = f"for its artifacts. {max(disk, key=disk.__getitem__)}, or move --artifacts"
         found.append(Cost("disk", sum(disk.values()), machine.disk_bytes, cause))
     return found

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from scalpel_utils.errors import InputError
-from scalpel_utils.paper import STEERING
 from scalpel_utils.records import read_record
 from scalpel_utils.settings import load_settings
 
@@ -33,8 +32,8 @@ _NAMES = {
     "leak_kept_pct": "leakage kept, %",
     "utility_kept_pct": "utility kept, %",
     "copy_pct": "copying, %",
-    "exposed_pct": "people exposed, %",
-    "any_attack_pct": "any attack exposes, %",
+    "exposed_pct": "people extracted, %",
+    "any_attack_pct": "any attack extracts, %",
     "kl": "KL",
 }
 
@@ -45,7 +44,8 @@ def _of(claim: str, label: str, table: str, rows: str, *columns: str) -> Iterato
 
 def _published(claim: str, method: str, rows: str, *columns: str) -> Iterator[Measure]:
     where = f"method == '{method}' and space == 'sae' and {rows}"
-    return _of(claim, method + " on 1%" * (rows == _LITTLE), "paper_protocol", where, *columns)
+    label = f"{method} on 1%" if rows == _LITTLE else method
+    return _of(claim, label, "paper_protocol", where, *columns)
 
 
 _MEMORY, _EDITS = "A fine-tuned model leaks addresses", "The published edits remove it"
@@ -69,11 +69,10 @@ MEASURES = (
         for task in ("address present", "address about to come")
     ),
     *_of("Reconstruction leaves the leak", "SAE", "sae_quality", "is_edit_layer", "leak_kept_pct"),
-    *(
-        m
-        for method in ("ablation", *STEERING)
-        for m in _published(_EDITS, method, _AT_SCALE, *_COSTS)
-    ),
+    *_published(_EDITS, "ablation", _AT_SCALE, *_COSTS),
+    *_published(_EDITS, "steer_probe", _AT_SCALE, *_COSTS),
+    *_published(_EDITS, "steer_topk_probe", _AT_SCALE, *_COSTS),
+    *_published(_EDITS, "steer_mean_diff", _AT_SCALE, *_COSTS),
     *_published("1% of the data is enough", "ablation", _LITTLE, "leak_pct"),
     *_of(_OURS, "selective", "worst_case", _SELECTIVE, "exposed_pct"),
     Measure(_OURS, "selective: membership AUC", "worst_case", _SELECTIVE, "membership_auc", "auc"),
@@ -83,7 +82,7 @@ MEASURES = (
     *_of(_BAKED, "distilled", "worst_case", "method == 'distilled'", "any_attack_pct"),
 )
 # A scale is found to a factor of √2, so an honest rerun may land one step off, and KL goes with
-# the square of a push.
+# the square of a steering vector's length.
 _KL_FACTOR, _LEAST_KL = 2, 0.02
 
 

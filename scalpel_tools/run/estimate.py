@@ -12,7 +12,7 @@ from scalpel_utils.tracing import MEMO_BYTES
 # Typical lengths in tokens, and sizes of the data, which is not read before the estimate.
 WINDOW, PROMPT, EXCERPT, LISTED_PEOPLE = 32, 14, 60, 3300
 _RETRAINED = 10  # fine-tunes that notebooks 07 and 09 keep: baselines, a student, and relearning
-LESSON_TOKENS = 160  # for each of baking.examples
+EXAMPLE_TOKENS = 160  # for each of baking.examples
 QUESTION_TOKENS = 180_000  # the three benchmarks' prompts, with their padding
 
 
@@ -64,9 +64,9 @@ def sae_step_bytes(plan: SaeSettings, d_model: int) -> float:
 
 
 def memory(
-    settings: Settings, shape: Shape, dtype: torch.dtype, has_rivals: bool = True
+    settings: Settings, shape: Shape, dtype: torch.dtype, has_baselines: bool = True
 ) -> list[Need]:
-    """`has_rivals` says that notebook 07 has run, or will, so that notebook 09 holds its models."""
+    """`has_baselines` says that notebook 07 has run or will, so that 09 holds its models."""
     sae, size, tokens = settings.sae, dtype.itemsize, settings.model.batch_tokens
     model, trained = size * shape.weights, _trained_weights(settings, shape)
     saved_for_backward = 24 * size * shape.blocks * shape.d_model + 12 * shape.vocabulary
@@ -95,8 +95,8 @@ def memory(
     )
     # The fine-tune, the scrubbed one and each round of unlearning stay mapped from their files.
     rounds = settings.unlearning.most_rounds * len(settings.trial.unlearning_rates)
-    mapped = 4 * trained * (2 + rounds / 3 if has_rivals else 1)
-    with_lessons = mapped + kept_lessons(settings, shape, torch.float32)
+    mapped = 4 * trained * (2 + rounds / 3 if has_baselines else 1)
+    with_examples = mapped + kept_examples(settings, shape, torch.float32)
     retraining, attacking = 3 * model + dictionary + training, 4 * model + dictionary + scoring
     needs = [
         Need(("00",), "holding two models", 2 * model, 0, "Choose a smaller model.name"),
@@ -130,8 +130,8 @@ def memory(
         Need(("07",), "unlearning", 3 * model + dictionary + unlearning, 0, smaller_fine_tune),
         Need(("07",), "retraining", retraining, mapped, smaller_fine_tune),
         Need(("07", "08"), "attacking", attacking, mapped, "Lower model.batch_tokens"),
-        Need(("09",), "retraining", retraining, with_lessons, smaller_fine_tune),
-        Need(("09",), "attacking", attacking, with_lessons, "Lower model.batch_tokens"),
+        Need(("09",), "retraining", retraining, with_examples, smaller_fine_tune),
+        Need(("09",), "attacking", attacking, with_examples, "Lower model.batch_tokens"),
     ]
     return [need for need in needs if need.step != "fine-tuning" or not settings.given.people]
 
@@ -160,9 +160,9 @@ def kept_prompts(settings: Settings, shape: Shape, dtype: torch.dtype) -> float:
     return tokens * shape.kv_width * dtype.itemsize
 
 
-def kept_lessons(settings: Settings, shape: Shape, dtype: torch.dtype) -> float:
+def kept_examples(settings: Settings, shape: Shape, dtype: torch.dtype) -> float:
     """Bytes of notebook 09's activations: two a token, read four times, or twice if it is quiet."""
-    tokens = 4 * LESSON_TOKENS * settings.baking.examples + 2 * settings.baking.quiet_tokens
+    tokens = 4 * EXAMPLE_TOKENS * settings.baking.examples + 2 * settings.baking.quiet_tokens
     return 2 * tokens * shape.d_model * dtype.itemsize
 
 
