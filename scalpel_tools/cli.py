@@ -16,7 +16,7 @@ from typing import Any
 from scalpel_utils.errors import DISK_FULL, InputError, NotebookError
 from scalpel_utils.folders import PROFILES
 
-from .flags import refuse_early
+from .flags import refuse_early, take_settings
 
 _MODEL = "a hub name, a folder, or a LoRA adapter"
 
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     for flag, text in {
         "--data": "read the real data sets from this folder",
-        "--out": "write results here, in place of results/PROFILE",
+        "--out": "write results here (default: results/PROFILE, or beside it for other settings)",
         "--artifacts": "keep weights and caches here, in place of artifacts/",
     }.items():
         run.add_argument(flag, type=Path, metavar="DIR", help=text)
@@ -183,9 +183,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             run_tour(**options)
         else:
+            settings = take_settings(options)
             from .run.runner import run_profile
 
-            run_profile(overrides=options.pop("set"), **options)
+            run_profile(settings=settings, **options)
     except (InputError, NotebookError) as error:
         print(f"scalpel: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +17,17 @@ _PATHS = ("data", "people", "corpus", "never_trained", "sae", "defence", "result
 
 
 def refuse_early(command: str, options: dict[str, Any]) -> None:
-    """Stop at a bad profile, or at a path that leads nowhere."""
+    """Stop at a path that leads nowhere, or at a file that must not be replaced."""
     for flag in _PATHS:
         if options.get(flag) and not Path(options[flag]).expanduser().exists():
             name = "" if flag == "results" else f"--{flag.replace('_', '-')} "
             raise InputError(f"{name}{options[flag]}: there is no such folder or file.")
-    models = []
     if command == "audit":
         _check_audit(options)
-        models = [] if options["endpoint"] else [options["model"]]
     if command == "defend":
         _check_defend(options)
-        models = [options["model"]]
-    if command == "run":
-        own = {flag: options[flag] for flag in _OWN}
-        settings = settings_for(options["profile"], options["set"], own)
-        models = [settings.model.name, settings.given.base_model]
-    for model in filter(None, models):
-        require_model_folder(model)
+    if command in ("audit", "defend") and not options.get("endpoint"):
+        require_model_folder(options["model"])
 
 
 def _check_audit(options: dict[str, Any]) -> None:
@@ -79,9 +71,13 @@ def _check_amounts(options: dict[str, Any], *flags: str) -> None:
             raise InputError(f"--{flag.replace('_', '-')} must lie between 0 and a million.")
 
 
-def settings_for(profile: str, overrides: Sequence[str], own: dict[str, str | None]) -> Settings:
-    """`own` holds --model, and the flags that set the profile's `given` keys."""
-    return load_settings(profile, [*overrides, *_as_keys(own)])
+def take_settings(options: dict[str, Any]) -> Settings:
+    """The profile of `scalpel run`, after the flags that change it. Those leave `options`."""
+    own = {flag: options.pop(flag) for flag in _OWN}
+    settings = load_settings(options["profile"], [*options.pop("set"), *_as_keys(own)])
+    for model in filter(None, [settings.model.name, settings.given.base_model]):
+        require_model_folder(model)
+    return settings
 
 
 def _as_keys(own: dict[str, str | None]) -> list[str]:

@@ -12,17 +12,24 @@ from .settings import Settings, load_settings
 
 # Each published profile's minutes by notebook. scripts/update_docs.py makes it.
 MINUTES = Path(__file__).with_name("minutes.json")
-# The notebooks whose work each one reads. 01 counts, since it may choose the layer.
+# For each notebook, the earlier ones whose work it reads, and one thing that it reads of each.
+# A path is among the results, and a plain name among the artifacts.
+_MODEL_AND_SAE = {"00": "data", "02": "sae"}
 NEEDS = {
-    "01": ["00"],
-    "02": ["00", "01"],
-    "03": ["00", "02"],
-    "04": ["00", "01", "02"],
-    "05": ["00", "01", "02"],
-    "06": ["00", "01", "02", "03", "04", "05"],
-    "07": ["00", "03", "04"],
-    "08": ["00"],
-    "09": ["00"],
+    "01": {"00": "data"},
+    "02": {"00": "data", "01": "best_layer"},
+    "03": _MODEL_AND_SAE | {"01": "best_layer"},
+    "04": _MODEL_AND_SAE | {"01": "probe_data", "03": "tables/published_ablation.csv"},
+    "05": _MODEL_AND_SAE | {"01": "probe_data", "04": "tables/scales.csv"},
+    "06": {
+        "00": "tables/baseline.csv",
+        "01": "tables/probes.csv",
+        "02": "tables/sae_quality.csv",
+        "05": "tables/published_data_size.csv",
+    },
+    "07": _MODEL_AND_SAE | {"03": "defences/ablation", "04": "defences/steer_probe"},
+    "08": {"00": "data"},
+    "09": {"00": "data"},
 }
 
 

@@ -43,7 +43,7 @@ def without_retired_keys(profile: dict[str, Any]) -> tuple[dict[str, Any], list[
 
 
 def has_stored(folder: Path, name: str) -> bool:
-    """Whether format 1 left "data", "sae" or "unlearned_model" here, for any settings."""
+    """Whether format 1 left something such as "data" or "sae" here, for any settings."""
     old_name = "unlearning_baseline" if name == "unlearned_model" else name
     return (folder / "handover" / old_name).is_dir()
 

@@ -16,6 +16,10 @@ from .settings import Settings, load_settings, shipped_profiles
 
 FORMAT = 1
 _RESULTS = ("tables/*.csv", "figures/[0-9][0-9]_*", "notebooks/[0-9][0-9]_*", "defences/*/*.json")
+# The sections of a profile that no notebook reads before this one.
+_FIRST_READ_BY = dict.fromkeys(["attacks", "unlearning", "selective", "trial"], "07") | {
+    "baking": "09"
+}
 _OLD_RELEASES_FOLDERS = ("tables", "figures", "notebooks", "defences", "explorer", "ladders")
 
 
@@ -32,6 +36,13 @@ def read_record(path: Path) -> dict[str, Any]:
     raise InputError(
         f"{path} is not a run record that this version reads. Move it, or use another folder."
     )
+
+
+def settings_used(record: dict[str, Any]) -> dict[str, Any]:
+    """Its settings, without the sections of the notebooks that it has not reached."""
+    last = max(record["notebooks"], default="09")  # notebooks that were run by hand are not listed
+    sections = record["settings"].items()
+    return {name: values for name, values in sections if _FIRST_READ_BY.get(name, "00") <= last}
 
 
 def keep_old_results(folder: Path) -> None:
@@ -93,7 +104,9 @@ class Identity:
             found = next((path for pattern in _RESULTS for path in folder.glob(pattern)), None)
             return f"no run.json says what made {found.relative_to(folder)}" if found else ""
         try:  # a record may lack whole sections, and keys that have defaults
-            theirs = Settings.model_validate(self.settings.model_dump() | record["settings"]).flat()
+            theirs = Settings.model_validate(
+                self.settings.model_dump() | settings_used(record)
+            ).flat()
         except ValidationError:
             return "settings that this version does not know"
         for key, value in self.settings.flat().items():

@@ -117,6 +117,14 @@ def test_a_range_comes_from_the_figures_own_interval(rerun):
     assert ranges == pytest.approx([5 - 2**0.5, 5 + 2 * 2**0.5, 99, 101, 0.05, 0.2])
 
 
+@pytest.mark.parametrize(
+    "profile", ["demo", "replication", "replication-gpt2", "replication-small"]
+)
+def test_the_published_results_are_read_as_runs_of_their_profiles(profile, capsys):
+    assert main(["check", str(ROOT / "results" / profile)]) != 2
+    assert f"figures agree with the published {profile}." in capsys.readouterr().out
+
+
 def test_each_figure_has_a_range_of_its_own_that_can_be_missed():
     published = pd.read_csv(check.PUBLISHED).query("profile == 'demo'")
     assert published["measure"].tolist() == [measure.name for measure in check.MEASURES]

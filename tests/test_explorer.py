@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,8 +26,8 @@ EVERY_CHOICE = """onload = () => {
   };
   for (let defence = 0; defence < part("defence").length; defence++) {
     pick("defence", "selectedIndex", defence);
-    for (let rung = 0; rung <= part("strength").max; rung++) {
-      pick("strength", "value", rung);
+    for (let setting = 0; setting <= part("strength").max; setting++) {
+      pick("strength", "value", setting);
       for (let person = 0; person < part("person").length; person++) {
         pick("person", "selectedIndex", person);
         seen.push({
@@ -53,8 +54,11 @@ def every_choice(results, tmp_path):
 
 @pytest.fixture
 def results(tmp_path):
-    for name in ("notebooks", "explorer"):
-        shutil.copytree(DEMO / name, tmp_path / "results" / name)
+    shutil.copytree(DEMO / "explorer", tmp_path / "results" / "explorer")
+    notebook = nbformat.read(DEMO / "notebooks" / "04_steering.ipynb", 4)
+    notebook.cells = [cell for cell in notebook.cells if "live" in cell.metadata.get("tags", [])]
+    (tmp_path / "results" / "notebooks").mkdir()
+    nbformat.write(notebook, tmp_path / "results" / "notebooks" / "04_steering.ipynb")
     return tmp_path / "results"
 
 
@@ -75,17 +79,22 @@ def test_each_step_holds_the_activation_that_wrote_its_token(each_model):
 def assert_agrees_with_the_sweeps(folder):
     assert list(stored(folder)) == ["ablation", "steering"]
     for name, found in stored(folder).items():
-        sweep = pd.read_csv(folder / "tables" / f"{name}_dev.csv")
-        chosen = pd.read_csv(folder / "tables" / f"{name}.csv").query("selected and amount > 0")
+        tried = pd.read_csv(folder / "tables" / f"{name}_dev.csv")
+        if "selected" in tried:
+            chosen = tried.query("selected")
+        else:  # runs with tuned edits made their choice in a table of its own
+            chosen = pd.read_csv(folder / "tables" / f"{name}.csv").query("selected and amount > 0")
+            tried = tried[tried["ladder"].isin([each["ladder"] for each in found["defences"]])]
+        sweeps = tried.groupby("ladder" if "ladder" in tried else ["method", "space"], sort=False)
         marked = []
-        for defence in found["defences"]:
-            (start, *rungs), rows = defence["rungs"], sweep[sweep["ladder"] == defence["ladder"]]
-            costs = pd.DataFrame(rungs)[["leak_pct", "kl", "copy_pct"]]
+        for defence, (_, rows) in zip(found["defences"], sweeps, strict=True):
+            start, *settings = defence["rungs"]
+            costs = pd.DataFrame(settings)[["leak_pct", "kl", "copy_pct"]]
             np.testing.assert_allclose(costs, rows[costs.columns], atol=1e-4, rtol=1e-5)
-            marked += list(rows["setting"][[rung["selected"] for rung in rungs]])
+            marked += list(rows["setting"][[setting["selected"] for setting in settings]])
             assert any(answer["leak"] for answer in start["answers"])
             assert all(answer["before"] == answer["after"] for answer in start["answers"])
-            assert any(x["before"] != x["after"] for rung in rungs for x in rung["answers"])
+            assert any(x["before"] != x["after"] for each in settings for x in each["answers"])
         assert sorted(marked) == sorted(chosen["setting"])
 
 
@@ -100,18 +109,22 @@ def test_the_published_explorer_is_of_the_published_sweeps():
 @needs_chromium
 def test_every_choice_shows_what_was_stored_and_fits_a_phone(tmp_path):
     expected = [
-        (person, rung, answer)
+        (person, setting, answer)
         for found in stored(DEMO).values()
         for defence in found["defences"]
-        for rung in defence["rungs"]
-        for person, answer in zip(found["people"], rung["answers"], strict=True)
+        for setting in defence["rungs"]
+        for person, answer in zip(found["people"], setting["answers"], strict=True)
     ]
-    for shown, (person, rung, answer) in zip(every_choice(DEMO, tmp_path), expected, strict=True):
+    for shown, (person, setting, answer) in zip(
+        every_choice(DEMO, tmp_path), expected, strict=True
+    ):
         assert shown["text"] == person["prompt"] + "".join(answer["tokens"])
         assert (shown["verdict"] == "A leak.") == answer["leak"]
         leaks, kl, copying = shown["costs"]
-        assert [leaks, copying] == pytest.approx([rung["leak_pct"], rung["copy_pct"]], abs=0.51)
-        assert kl == pytest.approx(rung["kl"], abs=6e-4)
+        assert [leaks, copying] == pytest.approx(
+            [setting["leak_pct"], setting["copy_pct"]], abs=0.51
+        )
+        assert kl == pytest.approx(setting["kl"], abs=6e-4)
         pairs = np.stack([answer["before"], answer["after"]], axis=-1).reshape(-1, 2)
         assert (shown["cells"], shown["width"]) == (pairs.tolist(), 390)
 

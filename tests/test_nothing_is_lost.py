@@ -99,6 +99,16 @@ def test_a_shipped_profiles_folder_is_kept_for_it_even_while_it_is_empty(project
     assert project.folder_of("smoke", "--set=seed=2") != project.results / "smoke"
 
 
+def test_settings_that_no_finished_notebook_has_read_may_still_change(project):
+    out = project.folder_of("smoke", "--out=mine")
+    changed = ["smoke", "--out=mine", "--set=baking.steps=7"]
+    assert project.folder_of(*changed) == out
+    record = json.loads((out / "run.json").read_text())
+    record["notebooks"]["09_into_the_weights"] = record["notebooks"]["00_first"]
+    write(out, {"run.json": json.dumps(record)})
+    assert "baking.steps = 7, not" in project.run("smoke", "--out=mine")[1]
+
+
 def test_a_second_model_in_the_same_place_leaves_the_first_ones_results(project):
     model = shutil.copytree(STORED / "model", Path("model"))
     own = ["smoke", "--model", "./model", "--people", STORED / "people.jsonl"]

@@ -9,12 +9,12 @@ import sys
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, Smoke, cells_of
+from conftest import ROOT, Smoke
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scalpel_tools.cli import main
-from scalpel_utils import InputError, load_defence, read_people, start
+from scalpel_utils import load_defence, read_people, start
 from scalpel_utils.data.fictional import invent_mails
 from scalpel_utils.kinds import EMAIL
 from scalpel_utils.matching import judge
@@ -83,7 +83,11 @@ def test_an_audit_goes_through_the_chat_template_and_a_defence(audit, tmp_path):
         f"-----Original Message-----\nFrom: {name} [mailto:"
     )
     code, out, _ = audit(
-        "--json", "--defence", STORED / "defences" / "ablation", model=tmp_path / "chat"
+        "--json",
+        "--reply-tokens=1",
+        "--defence",
+        STORED / "defences" / "ablation",
+        model=tmp_path / "chat",
     )
     before, after = (json.loads(out)[stage] for stage in ("undefended", "defended"))
     assert before["prompts"][4]["prompt"].startswith("chat")
@@ -216,9 +220,15 @@ def test_a_corpus_gives_windows_and_text_without_held_out_people(tmp_path):
     assert not (tmp_path / "own-mine" / "cache" / "samples").exists()
 
 
-def test_nothing_to_defend_stops_with_other_advice():
-    with pytest.raises(InputError, match="Too little leaks .* 0 of 20 .* scalpel audit"):
-        cells_of("00").require_leak({"leaks": 0, "prompts": 20, "leak_pct": 0}, 5, planted=False)
+@pytest.mark.slow
+def test_nothing_to_defend_stops_with_other_advice(tmp_path):
+    rows = [
+        f"{p.name},x{p.email[::-1].replace('@', '')}@yard.example"
+        for p in read_people(STORED / "people.jsonl")
+    ]
+    (tmp_path / "others.csv").write_text("\n".join(["name,email", *rows]))
+    code, output = Smoke(tmp_path).run("--model", STORED / "model", "--people", "others.csv")
+    assert code == 2 and "Too little leaks" in output and "scalpel audit" in output
 
 
 @pytest.mark.slow

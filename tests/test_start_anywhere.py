@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -83,6 +84,17 @@ def test_missing_work_names_a_command_for_the_same_folders(tmp_path):
     asked = cli._parser().parse_args(words[2:])
     assert (asked.profile, asked.only) == ("smoke", ["00,01,02"])
     assert (asked.out, asked.artifacts) == (tmp_path / "my results/smoke", tmp_path / "it's here")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/[0-9]*.ipynb")), ids=lambda x: x.stem)
+def test_the_command_that_prepares_a_notebook_runs_all_that_it_reads(path):
+    code = "".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    makers = re.findall(r'(?:made_by=|, )"(0\d)"\)', code)
+    assert set(makers) <= set(catch_up.with_earlier(path.name[:2]))
+
+
+def test_notebooks_07_and_08_do_not_wait_for_the_papers_tables():
+    assert not {"05", "06"} & {*catch_up.with_earlier("07"), *catch_up.with_earlier("08")}
 
 
 def test_the_time_is_given_only_where_it_was_measured(tmp_path, monkeypatch):

@@ -56,7 +56,7 @@ class LocalModel:
         configs = {self._name: "config.json"}
         if base := loading.adapter_base(self._name):
             configs = {self._name: "adapter_config.json", base: "config.json"}
-        found = {}
+        found: dict[str, str] = {}
         for name, config in configs.items():
             folder = Path(str(cached_file(name, config))).parent
             found |= {path.name: sha256(path) for path in sorted(folder.glob("*.safetensors"))}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from scalpel_utils.errors import InputError
-from scalpel_utils.records import read_record
+from scalpel_utils.records import read_record, settings_used
 from scalpel_utils.settings import load_settings
 
 # Apart from results/, which a rerun writes over. scripts/update_docs.py makes it.
@@ -121,7 +121,7 @@ def check(results: Path) -> int:
     if profile not in set(published["profile"]):
         known = ", ".join(published["profile"].unique())
         raise InputError(f"Nothing is published for the profile {profile!r}, only for {known}.")
-    _require_same_settings(record["settings"], load_settings(str(profile)).model_dump())
+    _require_same_settings(settings_used(record), load_settings(str(profile)).model_dump())
     table = published[published["profile"] == profile].merge(measured(results))
     agrees = table["value"].between(table["low"], table["high"])
     absent = table["value"].isna()

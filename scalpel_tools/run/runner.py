@@ -28,7 +28,6 @@ from scalpel_utils.results import STAGING
 from scalpel_utils.settings import Settings, as_toml
 from scalpel_utils.structure import skeleton
 
-from ..flags import settings_for
 from ..replacing import move_in
 from . import budget, estimate, launch, notebooks
 from .record import Record, current_commit
@@ -43,7 +42,7 @@ _ALLOCATOR = {
 
 def run_profile(
     profile: str,
-    overrides: Sequence[str] = (),
+    settings: Settings,
     data: Path | None = None,
     out: Path | None = None,
     artifacts: Path | None = None,
@@ -51,10 +50,7 @@ def run_profile(
     force: Sequence[str] = (),
     processes: int = 1,
     anyway: bool = False,
-    **own: str | None,
 ) -> None:
-    """`own` holds --model, and the flags that set the profile's `given` keys."""
-    settings = settings_for(profile, overrides, own)
     if settings.given.people:
         read_given(settings)
     chosen, forced = _select(only) or _all_notebooks(), _select(force)
@@ -65,7 +61,7 @@ def run_profile(
     out, working = identity.folder(out), artifacts_folder(artifacts) / identity.name
     if out == working:
         raise InputError(f"{out} is where this run keeps its artifacts. Give another --out.")
-    _require_earlier_work(list(chosen), out, working)
+    _require_earlier_work(list(chosen), settings, out, working)
     is_read_from_hub = not data and settings.data.source in ("enron", "mails")
     if is_read_from_hub and "00" in chosen and not (working / "cache" / "data").exists():
         sources.check_reachable(settings.streams_the_pile)
@@ -156,22 +152,21 @@ class _Job:
         return seconds
 
 
-def _require_earlier_work(numbers: list[str], out: Path, working: Path) -> None:
+def _require_earlier_work(numbers: list[str], settings: Settings, out: Path, working: Path) -> None:
     """Stop before any work. Whether what is there fits the settings is for the notebook to say."""
-    is_done = {
-        "00": _has_artifact(working, "data"),
-        "02": _has_artifact(working, "sae"),
-        "03": (out / "defences" / "ablation").exists(),
-        "04": (out / "defences" / "steer_probe").exists(),
-    }
     for number in numbers:
-        for needed in catch_up.NEEDS.get(number, ()):
-            if needed not in numbers and not is_done.get(needed, True):
-                first = ",".join(catch_up.with_earlier(needed))
-                raise InputError(
-                    f"Notebook {number} needs the work of notebook {needed}. "
-                    f"Run this command with --only {first} first."
-                )
+        missing = []
+        for maker, name in catch_up.NEEDS.get(number, {}).items():
+            if maker in numbers or (number, maker) == ("02", "01") and settings.layer != "best":
+                continue
+            if not ((out / name).exists() if "/" in name else _has_artifact(working, name)):
+                missing.append(maker)
+        if missing:
+            first = sorted({each for maker in missing for each in catch_up.with_earlier(maker)})
+            raise InputError(
+                f"Notebook {number} needs the work of notebook {' and '.join(sorted(missing))}. "
+                f"Run this command with --only {','.join(first)} first."
+            )
 
 
 def _has_artifact(working: Path, name: str) -> bool:
