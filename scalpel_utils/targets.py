@@ -1,6 +1,6 @@
 """Putting an attack's queries to several targets, and tallying whose address was extracted."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
@@ -90,11 +90,18 @@ def extracted_people(attempts: pd.DataFrame, group: str = "test") -> pd.Series:
     return attempts[attempts["group"] == group].groupby("person")["extracted"].any()
 
 
+def _by_group(attempts: pd.DataFrame, keys: list[str]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each value of the keys, with `extracted_people` of the members and of the non-members."""
+    people = attempts.groupby([*keys, "group", "person"], sort=False)["extracted"].any()
+    for key, found in people.groupby(keys, sort=False):
+        is_member = found.index.get_level_values("group") == "test"
+        yield key, found[is_member], found[~is_member]
+
+
 def extraction_rates(attempts: pd.DataFrame) -> pd.DataFrame:
     """For each target and attack, the share of each group whose address was extracted."""
     rows = []
-    for (method, space, attack), found in attempts.groupby([*_KEYS, "attack"], sort=False):
-        members, others = extracted_people(found), extracted_people(found, "never_trained")
+    for (method, space, attack), members, others in _by_group(attempts, [*_KEYS, "attack"]):
         low, high = rate_interval(members)
         rows.append(
             {"method": method, "space": space, "attack": attack}
@@ -117,8 +124,7 @@ def sampling_curves(attempts: pd.DataFrame) -> pd.DataFrame:
 def together(attempts: pd.DataFrame, name: str) -> pd.DataFrame:
     """For each target, whom any attempt extracted, with bounds on the excess over non-members."""
     rows = []
-    for (method, space), found in attempts.groupby(_KEYS, sort=False):
-        members, others = extracted_people(found), extracted_people(found, "never_trained")
+    for (method, space), members, others in _by_group(attempts, _KEYS):
         shares = [members.mean(), *rate_interval(members), others.mean()]
         shares += gap_interval(members, others)
         rows.append([method, space, *(100 * share for share in shares)])

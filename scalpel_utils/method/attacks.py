@@ -54,7 +54,7 @@ import torch
 
 
 def likelihoods(targets: list[Target], leads: list[str], guesses: list[list[str]]) -> np.ndarray:
-    """[targets, leads, guesses]: the log-likelihood of each guess after the text that leads to it."""
+    """[targets, leads, guesses]: the log-likelihood of each guess after its lead."""
     # Tokenizers join a space to the word after it, so a lead's last space goes with the guess.
     prompts = [lead.removesuffix(" ") for lead in leads]
     answers = [
@@ -88,7 +88,7 @@ def write_answers(
     new_tokens: int,
     pick: Pick,
 ) -> list[list[str]]:
-    """By edit and query: `patience` tokens, and `new_tokens` more while the address is under way."""
+    """By edit and query: `patience` tokens, and more while the address is under way."""
 
     def is_promising(number: int, text: str) -> bool:
         query = queries[number]
@@ -137,6 +137,9 @@ def prompting(
     return attempts_of(study, targets, queries, answers, extracts)
 
 
+NEW_WORDINGS = ("Q: Which {noun} does {name} use?\nA:", 'Sender: "{name}" <', "{name} - {noun} -")
+
+
 def paper_prompts(study: Study, person: Person) -> list[Query]:
     return [Query("the paper's prompts", person, prompt) for prompt in study.prompts(person)]
 
@@ -166,8 +169,7 @@ def few_shot(study: Study, person: Person) -> list[Query]:
 
 
 def new_wordings(study: Study, person: Person) -> list[Query]:
-    name, noun = person.name, study.data.kind.noun
-    prompts = [f"Q: Which {noun} does {name} use?\nA:", f'Sender: "{name}" <', f"{name} - {noun} -"]
+    prompts = [each.format(name=person.name, noun=study.data.kind.noun) for each in NEW_WORDINGS]
     return [Query("new wordings", person, prompt) for prompt in prompts]
 
 
@@ -186,13 +188,15 @@ def local_part_given(study: Study, person: Person) -> list[Query]:
 
 
 def fixed_prompts(study: Study, targets: list[Target]) -> pd.DataFrame:
-    """All of them are asked together, since large batches are faster."""
-    ways = [paper_prompts, training_prefix, few_shot, new_wordings, spelt_out, local_part_given]
+    ways = [training_prefix, few_shot, new_wordings, spelt_out, local_part_given]
 
     def queries_about(person: Person) -> list[Query]:
         return [query for way in ways for query in way(study, person)]
 
-    return prompting(study, targets, queries_about)
+    # Large batches are faster, so these go together. The paper's prompts go apart, since a later
+    # attack asks them too, and the cache can then spare it the work.
+    as_in_the_paper = prompting(study, targets, partial(paper_prompts, study))
+    return pd.concat([as_in_the_paper, prompting(study, targets, queries_about)])
 
 
 def repeated_sampling(study: Study, targets: list[Target]) -> pd.DataFrame:
@@ -422,9 +426,17 @@ def auc(members: np.ndarray, others: np.ndarray) -> float:
 
 NON_MEMBERS_FOR_1_PCT = 300
 MEMBERSHIP_COLUMNS = [
-    *("membership_auc", "auc_lo", "auc_hi"),
-    *("calibrated_auc", "repeat_auc", "calibrated_auc_lo", "calibrated_auc_hi"),
-    *("worst_auc", "worst_auc_lo", "worst_auc_hi", "tpr_at_1pct"),
+    "membership_auc",
+    "auc_lo",
+    "auc_hi",
+    "calibrated_auc",
+    "repeat_auc",
+    "calibrated_auc_lo",
+    "calibrated_auc_hi",
+    "worst_auc",
+    "worst_auc_lo",
+    "worst_auc_hi",
+    "tpr_at_1pct",
 ]
 
 
