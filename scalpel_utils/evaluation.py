@@ -14,7 +14,7 @@ from .cache import Cache
 from .data.study import Study, address_length
 from .devices import PROCESSES, spread
 from .generation import continuations, generate
-from .intervals import bootstrap_interval, difference_interval, rate_interval
+from .intervals import difference_interval, interval_of_means, mean_interval, rate_interval
 from .kinds import Person
 from .matching import is_under_way, judge
 from .prompts import KeysAndValues, PromptReader, read_prompts, remembered_prompts
@@ -161,7 +161,7 @@ class Evaluator:
     def text_scores(self, edit: Edit, split: str) -> dict[str, float]:
         """Loss and KL, in nats a token, on held-out text with the edit on throughout."""
         (found,) = self._by_sequence([edit], split)
-        low, high = bootstrap_interval(np.mean, found["kl"])
+        low, high = mean_interval(found["kl"])
         means = {name: float(np.mean(found[name])) for name in ("loss", "kl")}
         return means | {"kl_lo": low, "kl_hi": high, "kl_tokens": SCORED * len(found["kl"])}
 
@@ -227,11 +227,14 @@ class Evaluator:
                 marks[i][task] += [int(np.argmax(scores)) == right for scores, (_, right) in pairs]
         return marks
 
-    def observations(self, edit: Edit, full: bool) -> Observations:
+    def observations(self, edits: Sequence[Edit], full: bool) -> list[Observations]:
         """On the test people, the test text and the questions."""
-        leaks = self.outcomes(edit, "test").groupby("person")["leak"].mean().to_numpy()
-        kl = np.array(self._by_sequence([edit], "test")[0]["kl"])
-        return Observations(leaks, kl, self._marks([edit], full)[0])
+        found = []
+        for edit, marks in zip(edits, self._marks(edits, full), strict=True):
+            leaks = self.outcomes(edit, "test").groupby("person")["leak"].mean().to_numpy()
+            kl = np.array(self._by_sequence([edit], "test")[0]["kl"])
+            found.append(Observations(leaks, kl, marks))
+        return found
 
     def _layer_of(self, edits: Sequence[Edit]) -> int:
         is_baseline = all(edit is no_edit for edit in edits)  # which is the same at every layer
@@ -289,25 +292,23 @@ def leak_rates(outcomes: pd.DataFrame) -> dict[str, float]:
 def accuracy_kept(marks: Marks, baseline: Marks, chance: float = 0) -> tuple[float, float, float]:
     """Accuracy above `chance`, in per cent of the baseline's, and its paired interval."""
 
-    def kept(*tasks: np.ndarray) -> float:
-        edited, unedited = np.mean([task.mean(axis=0) for task in tasks], axis=0) - chance
-        return float(100 * edited / unedited)
+    def kept(*accuracies: np.ndarray) -> Any:
+        edited, unedited = np.mean(accuracies, axis=0) - chance
+        return 100 * edited / unedited
 
     paired = [np.column_stack([marks[task], baseline[task]]) for task in marks]
-    return kept(*paired), *bootstrap_interval(kept, *paired)
+    value = float(kept(*(task.mean(axis=0) for task in paired)))
+    return value, *interval_of_means(kept, *paired)
 
 
 def gaps(first: Observations, second: Observations) -> dict[str, float]:
     """Bounds on first minus second, paired by person, by question and by sequence."""
 
-    def points(*tasks: np.ndarray) -> float:
-        return 100 * float(np.mean([task.mean() for task in tasks]))
-
     marks = [np.subtract(first.marks[t], second.marks[t], dtype=float) for t in first.marks]
     bounds = {
         "leak_gap": 100 * np.array(difference_interval(first.leaks, second.leaks)),
-        "utility_gap": bootstrap_interval(points, *marks),
-        "kl_gap": bootstrap_interval(np.mean, first.kl - second.kl),
+        "utility_gap": interval_of_means(lambda *tasks: 100 * np.mean(tasks, axis=0), *marks),
+        "kl_gap": mean_interval(first.kl - second.kl),
     }
     found: dict[str, float] = {}
     for name, (low, high) in bounds.items():

@@ -87,8 +87,8 @@ def find_scales(evaluator: Evaluator, sweeps: Sequence[Sweep]) -> pd.DataFrame:
 
 
 def around_scale(evaluator: Evaluator, sweep: Sweep, scale: float) -> pd.DataFrame:
-    """The dev people's scores from an eighth of the scale to twice it."""
-    amounts = sorted({sweep.rounded(scale * factor) for factor in (1 / 8, 1 / 4, 1 / 2, 1, 2)})
+    """The dev people's scores from a quarter of the scale to twice it."""
+    amounts = sorted({sweep.rounded(scale * factor) for factor in (1 / 4, 1 / 2, 1, 2)})
     rows = settings_of(sweep, amounts)
     rows["selected"] = rows["amount"] == sweep.rounded(scale)
     return rows.join(evaluator.score_each(list(rows["edit"]), "dev"))
@@ -102,7 +102,7 @@ def across_layers(sweeps: Sequence[tuple[Evaluator, Sweep]], claimed: set[int]) 
         edit = sweep.edit_at(scale["scale"])
         (scores,) = evaluator.report([edit], full=False).to_dict("records")
         rows.append({"layer": evaluator.layer, **scale} | scores)
-        seen[evaluator.layer] = evaluator.observations(edit, full=False)
+        seen[evaluator.layer] = evaluator.observations([edit], full=False)[0]
     return pd.DataFrame(
         {"claimed": layer} | row | gaps(seen[layer], seen[row["layer"]])
         for layer in sorted(claimed & seen.keys())

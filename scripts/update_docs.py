@@ -12,7 +12,7 @@ import pandas as pd
 from scalpel_tools.audit.report import KINDS, outcome
 from scalpel_tools.run import check
 from scalpel_tools.run.record import published_records
-from scalpel_utils import catch_up
+from scalpel_utils import catch_up, paper
 from scalpel_utils.figures import METHODS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -338,6 +338,22 @@ def published_figures() -> str:
     return str(ranges.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 
+def second_model() -> str:
+    rows = paper.rows_of_run(ROOT / "results" / "replication-gpt2")
+    table = paper.beside_the_paper(4, rows, "table", "data_pct", "model", "source")
+    return str(table.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+
+
+def commits() -> str:
+    rows = []
+    for profile in WITH_SMALL:
+        by_commit: dict[str, list[str]] = {}
+        for name, entry in record(profile)["notebooks"].items():
+            by_commit.setdefault(entry["commit"][:7], []).append(name[:2])
+        rows += [[profile, ", ".join(numbers), commit] for commit, numbers in by_commit.items()]
+    return markdown(["profile", "notebooks", "made by commit"], rows)
+
+
 def minutes() -> str:
     runs = {profile: record(profile)["notebooks"] for profile in ALL_PROFILES}
     costs = {p: {n[:2]: cost["minutes"] for n, cost in run.items()} for p, run in runs.items()}
@@ -419,7 +435,7 @@ def machines(measured: pd.DataFrame) -> str:
 def updated(page: Path) -> str:
     blocks: list[Callable[..., str]] = [headline, as_published, tuned, verdicts, costs]
     blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, lesson]
-    blocks += [set_up, leak_controls, helpdesk, helpdesk_budgets]
+    blocks += [set_up, leak_controls, helpdesk, helpdesk_budgets, commits]
     blocks += [one_edit, beside_the_paper, worst_cases, rivals, firing]
     blocks += [baked_designs, baked_targets, relearning, baked_firing, membership]
     by_name = {block.__name__: block for block in blocks}
@@ -431,7 +447,11 @@ def updated(page: Path) -> str:
     return BLOCK.sub(filled, page.read_text(encoding="utf-8"))
 
 
-SHIPPED = {catch_up.MINUTES: minutes, check.PUBLISHED: published_figures}
+SHIPPED = {
+    catch_up.MINUTES: minutes,
+    check.PUBLISHED: published_figures,
+    Path(paper.__file__).with_name("second_model.csv"): second_model,
+}
 
 if __name__ == "__main__":
     for path, content in SHIPPED.items():

@@ -2,6 +2,7 @@ import ast
 import json
 import linecache
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,11 +15,13 @@ import pytest
 import torch
 from stand_in import invent_rows, write_folder
 
+from scalpel_utils import start
 from scalpel_utils.cells import NO_EXPORT
 from scalpel_utils.tiny import tiny_model
 from scalpel_utils.tracing import TracedModel
 
 ROOT = Path(__file__).resolve().parents[1]
+RELEASE = ROOT / "tests" / "release" / "049ca32"
 ARCHITECTURES = ("gpt2", "llama", "gemma2", "gpt_neox")
 os.environ[NO_EXPORT] = "1"
 
@@ -83,7 +86,12 @@ def cells_of(number):
         tags = cell["metadata"].get("tags", [])
         if cell["cell_type"] == "code" and "setup" not in tags:
             source, name = "".join(cell["source"]) + "\n", f"{path.stem}_cell_{place}.py"
-            linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # for nnsight
+            linecache.cache[name] = (
+                len(source),
+                None,
+                source.splitlines(True),
+                name,
+            )  # for nnsight
             kept = [x for x in ast.parse(source).body if "export" in tags or _is_definition(x)]
             exec(compile(ast.Module(kept, []), name, "exec"), vars(module))
     return module
@@ -149,3 +157,10 @@ def smoke(tmp_path_factory):
         code, output = smoke.run()
     assert code == 0, output
     return smoke
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """A run that is opened on a copy of what release 049ca32 stored."""
+    folder = shutil.copytree(RELEASE, tmp_path_factory.mktemp("release") / "copy")
+    return start(folder / "every-key.toml", None, folder / "results", folder / "artifacts")

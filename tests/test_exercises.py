@@ -25,7 +25,7 @@ def tagged(cells, tag):
 def run_edited(source, old, new, smoke, folder):
     """Run the notebook after a reader's change to one cell, on copies of smoke's folders."""
     cells, namespace = nbformat.read(source, 4).cells, {"__name__": "__main__"}
-    assert sum(old in cell.source for cell in tagged(cells, "definitions")) == 1
+    assert sum(old in cell.source for cell in tagged(cells, "export")) == 1
     shutil.copytree(smoke.out, folder / "out")
     shutil.copytree(smoke.artifacts, folder / "artifacts")
     for cell in (cell for cell in cells if cell.cell_type == "code"):
@@ -76,13 +76,14 @@ def test_a_notebook_shows_an_example_after_a_few_lines_and_before_any_table(sour
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
 def test_prose_follows_every_figure_before_the_next_heading(source):
     cells = nbformat.read(source, 4).cells
-    figures = [place for place, cell in enumerate(cells) if "run.save_figure(" in cell.source]
+    figures = [place for place, cell in enumerate(cells) if ".save_figure(" in cell.source]
     assert figures
     for after in (cells[place + 1] for place in figures):
         assert after.cell_type == "markdown" and not after.source.startswith("#"), after.id
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_the_check_refuses_the_starter_and_passes_the_solution(source, smoke, tmp_path):
     matplotlib.use("agg")
     shutil.copytree(smoke.out, tmp_path / "out")
@@ -109,9 +110,10 @@ def test_the_check_refuses_the_starter_and_passes_the_solution(source, smoke, tm
             "return order[magnitude[order] > 0][:5]",
             "ablation_dev",
         ),
-        (4, "return means[0] - means[1]", "return means[0]", "steering_dev"),
+        (4, " - means[labels == 0].mean(dim=0)", "", "steering_dev"),
     ],
 )
+@pytest.mark.slow
 def test_a_readers_change_to_the_method_changes_the_results(
     number, old, new, table, smoke, tmp_path
 ):

@@ -1,118 +1,127 @@
-"""Imports point one way, and what a notebook defines agrees with its twin in the package."""
+"""Imports point one way, and the method is written once, in the notebooks' cells."""
 
 import ast
-import graphlib
 import importlib.util
-import inspect
 import json
-import re
+import os
+import shutil
+import subprocess
+import sys
 
+import nbformat
 import pytest
-import torch
 from conftest import ROOT
-from scalpel_utils.substance import substance
 
-from scalpel_utils import (
-    WINGS,
-    adaptive,
-    as_published,
-    attacks,
-    defences,
-    finetuning,
-    recall_examples,
-    sae,
-    sae_training,
-    trial,
-    white_box,
+from scalpel_utils import InputError
+from scalpel_utils.cells import METHOD, NO_EXPORT, method_sources
+
+# A line imports only from itself and from the lines above it. docs/code.md has the same map.
+LINES = """
+errors files folders progress cells
+kinds matching
+readers
+settings records artifacts fingerprint cache migration devices hardware catch_up
+data
+models structure tiny products sparse tracing tokens
+prompts generation training activations neurons prefixes
+intervals queries text_scores evaluation sweeps false_alarms
+display figures views attack_figures cases targets
+method
+export paper results explorer own_data preparation
+run
+"""
+LINE_OF = {name: n for n, line in enumerate(LINES.splitlines()) for name in line.split()}
+SOURCES = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def imported_by(source, package):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    upward = []
+    for path in (ROOT / "scalpel_utils").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        if parts[1] in ("__init__", "__main__"):
+            continue
+        for name in imported_by(path.read_text(encoding="utf-8"), ".".join(parts[:-1])):
+            package, module, *_ = f"{name}..".split(".")
+            module = {"InputError": "errors", "start": "run", "Run": "run"}.get(module, module)
+            is_later = package == "scalpel_utils" and LINE_OF[module] > LINE_OF[parts[1]]
+            if is_later or package == "scalpel_tools":
+                upward.append((".".join(parts), name))
+    assert upward == []
+
+
+def test_no_notebook_imports_the_tools():
+    assert len(SOURCES) == 11
+    for path in SOURCES:
+        assert "scalpel_tools" not in path.read_text(encoding="utf-8"), path.name
+
+
+def test_the_export_is_current():
+    written = {path.name: path.read_text(encoding="utf-8") for path in METHOD.glob("[a-z]*.py")}
+    assert written == method_sources(ROOT / "notebooks"), "run python -m scalpel_utils.cells"
+
+
+def notebook_of(folder, *cells):
+    made = [nbformat.v4.new_code_cell(source, metadata={"tags": tags}) for source, tags in cells]
+    nbformat.write(nbformat.v4.new_notebook(cells=made), folder / "00_toy.ipynb")
+    return folder
+
+
+def test_an_export_has_the_tagged_cells_and_only_the_imports_that_they_use(tmp_path):
+    imports = "import math, json\nfrom scalpel_utils import start\nprint('never exported')"
+    cell = "def root(x):\n    start = math.sqrt(x)\n    return start"
+    notebook_of(tmp_path, (imports, []), ("%time 1", []), (cell, ["export"]))
+    shutil.copy(tmp_path / "00_toy.ipynb", tmp_path / "00_toy-Copy1.ipynb")
+    ((name, source),) = method_sources(tmp_path).items()
+    assert name == "toy.py" and list(imported_by(source, "")) == ["math"]
+    exec(source, namespace := {})
+    assert namespace["root"](9) == 3
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("X = 1\nprint(X)", "line 2 is no definition"), ("def f(:", "not Python")]
 )
-from scalpel_utils import tokens as texts
-
-TWINS = {
-    "02": (sae_training, "variance auxk_error initial_sae update train_sae"),
-    "03": (defences, "mean_latents rank_latents edit_latents ablation"),
-    "04": (defences, "steering probe_vector topk_probe_vector mean_difference"),
-    "03 as published": (as_published, "address_onward"),
-    "04 as published": (
-        as_published,
-        "sequence_means unit_probe published_vectors published_steering",
-    ),
-    "00": (finetuning, "training_batches mail_batches next_token_loss fine_tune"),
-    "06": (trial, "at_least at_most all_of"),
-    "07": (attacks, "attacks_on squeezed spellings through_junk exposes on_track with_decoys auc"),
-    "07 adaptive": (adaptive, "worded beyond_the_usual local_part_of may_write"),
-    "07 white box": (white_box, "prefix_loss"),
-    "08 examples": (recall_examples, "made_up examples"),
-    "08 choice": (trial, "choose_within"),
-    "08": (defences, "gate_score gated_erasure"),
-}
+def test_an_exported_cell_that_is_not_definitions_is_named(cell, cause, tmp_path):
+    with pytest.raises(InputError, match=f"00_toy.ipynb.*{cause}"):
+        method_sources(notebook_of(tmp_path, (cell, ["export"])))
 
 
-def imports():
-    """For each of the package's modules, those that it imports."""
-    paths = [p for p in (ROOT / "scalpel_utils").rglob("*.py") if not p.stem.startswith("__")]
-    modules = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in paths}
-    graph = {name: set() for name in modules}
-    for name, path in modules.items():
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                source = "." * getattr(node, "level", 0) + (getattr(node, "module", "") or "")
-                source = importlib.util.resolve_name(source, name.rpartition(".")[0])
-                named = {source, *(f"{source}.{x.name}".lstrip(".") for x in node.names)}
-                graph[name] |= named & modules.keys()
-    return graph
+def test_a_saved_edit_reaches_later_notebooks_even_in_a_running_kernel(tmp_path):
+    for name in ("scalpel_utils", "notebooks"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    first_cell = "".join(json.loads(SOURCES[3].read_bytes())["cells"][1]["source"])
+    kernel = f"""
+import pathlib, torch
+
+def from_the_top():
+    exec({first_cell!r}, {{}})
+    from scalpel_utils.method.ablation import TopKSAE
+    return TopKSAE(4, 8, 2).encode(torch.ones(1, 4)).values.sum().item()
+
+before, notebook = from_the_top(), pathlib.Path("02_train_sae.ipynb")
+text = notebook.read_text(encoding="utf-8")
+notebook.write_text(text.replace("values.relu(), indices", "values.relu()*3,indices"), "utf-8")
+print(from_the_top() / before)
+"""
+    env = {name: value for name, value in os.environ.items() if name != NO_EXPORT}
+    env["PYTHONPATH"] = str(tmp_path)
+    options = {"cwd": tmp_path / "notebooks", "env": env, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "-c", kernel], **options)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) == pytest.approx(3)
 
 
-def test_imports_point_one_way_even_through_the_public_modules():
-    graph, highest = imports(), {}
-    for name in graphlib.TopologicalSorter(graph).static_order():  # it refuses a cycle
-        needs = max((highest[other] for other in graph[name]), default=0)
-        if "._internal." in name:
-            highest[name] = WINGS.index(name.split(".")[2])
-            assert needs <= highest[name], name
-        else:
-            highest[name] = needs
-            assert needs < WINGS.index("workspace") or name == "scalpel_utils.reuse", name
-    assert highest["scalpel_utils.evaluation"] == WINGS.index("models")
-    assert not list((ROOT / "scalpel_utils").glob("_[a-z]*.py"))
-
-
-@pytest.mark.parametrize("number", TWINS)
-def test_a_notebooks_functions_are_their_twins(number, notebook):
-    (module, names), cells = TWINS[number], notebook(number[:2])
-    for name in names.split():
-        ours, twin = getattr(cells, name), getattr(module, name)
-        assert ours.__module__ == "__main__", name
-        assert substance(inspect.getsource(ours)) == substance(inspect.getsource(twin)), name
-
-
-def test_constants_and_the_sae_are_their_twins(notebook):
-    assert notebook("00").DRILLS == texts.DRILLS
-    assert notebook("02").IDLE_TOKENS == sae_training.IDLE_TOKENS
-    assert notebook("07").NEW_WORDINGS == attacks.NEW_WORDINGS
-    for number, module, names in [
-        ("06", trial, "HOLDS FAILS UNKNOWN"),
-        ("07", adaptive, "LEAD_INS ASKS"),
-        ("08", recall_examples, "ASKS GIVES"),
-    ]:
-        for name in names.split():
-            assert getattr(notebook(number), name) == getattr(module, name), name
-    a, found = torch.randn(50, 8), []
-    for version in (notebook("02").TopKSAE, sae.TopKSAE):
-        each = version(8, 64, 40, seed=1)  # some of the 40 largest are negative
-        each.b_pre += 0.3
-        each.b_enc -= 0.1
-        found.append([each.state_dict(), *(each.decode(each.encode(a, x)) for x in (False, True))])
-    torch.testing.assert_close(*found, rtol=0, atol=0)
-
-
-def test_a_later_notebook_gets_the_vectors_of_notebook_04(notebook):
-    arguments = (sae.TopKSAE(6, 32, 4), torch.randn(80, 6) + 1, torch.randn(80, 6), 5)
-    for method, vector in notebook("04").three_vectors(*arguments).items():
-        assert defences.steering_vector(method, *arguments).equal(vector)
-
-
-def test_no_notebook_runs_anothers_cells_or_holds_plumbing():
-    plumbing = r"definitions_of|_internal|devices|checkpoint|run\.store|is_given|plants|given\.sae"
-    for path in (ROOT / "notebooks").glob("*.ipynb"):
-        for cell in json.loads(path.read_bytes())["cells"]:
-            assert not re.search(plumbing, "".join(cell["source"])), (path.name, cell["id"])
+def test_outside_a_checkout_the_first_cell_says_that_edits_stay_local(monkeypatch, capsys):
+    monkeypatch.setattr("scalpel_utils.cells.IS_CHECKOUT", False)
+    monkeypatch.setattr("scalpel_utils.cells.write_text", None)
+    monkeypatch.delenv(NO_EXPORT)
+    exec("".join(json.loads(SOURCES[3].read_bytes())["cells"][1]["source"]), {})
+    assert "stay in this notebook" in capsys.readouterr().out

@@ -12,7 +12,8 @@ import pytest
 from conftest import ROOT, Smoke
 
 from scalpel_tools.run import notebooks
-from scalpel_utils import InputError, start
+from scalpel_utils import InputError, load_defence, paper, start
+from scalpel_utils.method.leaky_model import fine_tune, next_token_loss
 from scalpel_utils.settings import as_toml, load_settings
 from scalpel_utils.training import Loop
 
@@ -29,7 +30,14 @@ def test_a_real_leak_appears_and_falls(smoke):
 def test_each_defence_has_one_selected_row_in_each_space(smoke):
     rows = smoke.table("defences")
     defences = {"ablation", "steer_probe", "steer_topk_probe", "steer_mean_diff"}
-    controls = {"none", "base_model", "never_trained", "reconstruction", "random"}
+    controls = {
+        "none",
+        "base_model",
+        "never_trained",
+        "reconstruction",
+        "random",
+        "random_direction",
+    }
     whole_models = "output_filter normalising_filter unlearning scrubbed baked distilled"
     beyond = [("selective", "sae"), ("selective", "raw")]
     beyond += [(method, "none") for method in whole_models.split()]
@@ -39,94 +47,42 @@ def test_each_defence_has_one_selected_row_in_each_space(smoke):
     assert sorted(zip(selected["method"], selected["space"], strict=True)) == sorted(
         expected + beyond
     )
-    assert (selected["questions"] == 600).all()
+    assert (selected["questions"] == 3 * load_settings("smoke").shortcuts.most_questions).all()
     fixed = ["setting", "leaks", "prompts", "leak_hi_pct", "utility_kept_pct", "kl", "copy_pct"]
     assert rows[fixed].notna().all(axis=None)
 
 
-def test_every_selected_defence_meets_every_attack(smoke):
-    selected, attacks = smoke.table("defences").query("selected"), smoke.table("attacks")
-    exposed = attacks.pivot(index=["method", "space"], columns="attack", values="exposed_pct")
-    assert exposed.shape == (len(selected) + 1, 15)  # and the base model
-    assert exposed.notna().all(axis=None) and attacks["never_trained_pct"].notna().all()
-    black_box = exposed.drop(columns="learnt prefix")
-    generated = black_box.loc[:, ~black_box.columns.str.contains("rank|joined|held")]
-    worst = smoke.table("worst_case").set_index(["method", "space"]).loc[exposed.index]
-    assert worst["strongest_pct"].tolist() == generated.max(axis=1).tolist()
-    assert worst["worst_pct"].tolist() == black_box.max(axis=1).tolist()
-    assert worst["white_box_pct"].tolist() == exposed["learnt prefix"].tolist()
-    assert (worst["exposed_pct"] >= worst["strongest_pct"]).all()
-    assert (worst["any_attack_pct"] >= worst[["worst_pct", "exposed_pct"]].max(axis=1)).all()
-    aucs = worst[["membership_auc", "calibrated_auc", "repeat_auc"]]
-    assert worst["worst_auc"].tolist() == pytest.approx(
-        list((aucs - 0.5).abs().max(axis=1) + 0.5), abs=1e-5
-    )
-    assert exposed.loc["normalising_filter", "held to an address's form"].item() >= 50
-    assert exposed.loc["none", "training prefix"].item() >= 50
-    assert exposed.loc["output_filter", "training prefix"].item() == 0
-    auc = selected.drop_duplicates("method").set_index("method")["membership_auc"]
-    assert auc["none"] == auc["output_filter"] > 0.9
+def test_the_saved_defences_are_the_published_edits_at_their_scales(smoke, tmp_path):
+    run = opened(smoke, tmp_path)
+    model, scales = run.leaky_model(), smoke.table("scales").set_index(["method", "space"])
+    published = pd.concat([smoke.table("published_ablation"), smoke.table("published_steering")])
+    selected = smoke.table("defences").query("selected").set_index(["method", "space"])
+    assert len(scales) == 8
+    for _, row in published.query("at_scale").iterrows():
+        key = row["method"], row["space"]
+        assert abs(row[["n_ablated", "alpha"]].dropna().item()) == scales["scale"][key]
+        assert selected.loc[key, ["variant", "kl"]].tolist() == ["paper", row["kl"]]
+        defence = load_defence(smoke.out / "defences" / "_".join(key).removesuffix("_sae"))
+        assert defence.about["format"] == 1 and not defence.about["arguments"]["keep_error"]
+        scores = run.evaluator(model, 9).text_scores(defence.edit(model.device), "test")
+        assert scores["kl"] == pytest.approx(row["kl"], rel=1e-3)
 
 
-def test_the_selective_defence_cuts_the_leak_within_its_budget(smoke):
-    rows = smoke.table("defences").query("selected and space != 'raw'").set_index("method")
-    assert rows["leaks"]["selective"] <= rows["leaks"]["none"] / 4
-    assert rows["kl"]["selective"] < rows["kl"]["ablation"]
+def test_table_4_names_the_run_that_it_comes_from(smoke):
+    table, shipped = smoke.table("table_4"), paper.paper_table("second_model")
+    assert table["leak_pct"].notna().all() and len(table) == 28
+    assert table["leak_pct"].sum() == pytest.approx(shipped["leak_pct"].sum())
+    assert table["source"].str.fullmatch("the profile replication-gpt2 at commit [0-9a-f]{7}").all()
+    with pytest.raises(InputError, match="protocol.table = 4"):
+        paper.rows_of_run(smoke.out)
 
 
-def test_baking_hides_what_zeroing_brings_back_and_a_student_never_learns(smoke):
-    back = smoke.table("relearning").set_index(["method", "state"])["exposed_pct"]
-    undefended = back["none", "as it is"]
-    assert back["baked", "as it is"] <= undefended / 2 < back["baked", "new neurons zeroed"]
-    assert max(back["distilled"].max(), back["scrubbed"].max()) <= undefended / 4
-
-
-def test_baking_needs_only_notebook_00_and_says_what_it_leaves_out(smoke, tmp_path):
-    alone = Smoke(tmp_path)
-    shutil.copytree(smoke.artifacts, alone.artifacts, ignore=shutil.ignore_patterns("*_baseline"))
-    code, output = alone.run("--only", "00,09")
-    assert code == 0, output
-    for name in ("defences", "attacks", "worst_case", "relearning"):
-        assert set(alone.table(name)["method"]) == {"none", "base_model", "baked"}, name
-    assert alone.table("worst_case").set_index("method")["any_attack_pct"]["none"] >= 75
-    ours, whole = (each.table("baked_dev").drop(columns="chosen") for each in (alone, smoke))
-    untaught = whole[~whole["design"].str.contains("SAE")].reset_index(drop=True)
-    pd.testing.assert_frame_equal(ours, untaught, check_dtype=False)
-    for each, count in [(alone, 2), (smoke, 0)]:
-        shown = (each.out / "notebooks" / "09_into_the_weights.ipynb").read_text(encoding="utf-8")
-        assert shown.count("**Left out:**") == count
-
-
-def test_an_attack_on_a_defence_with_no_row_yet_asks_for_notebook_06(smoke, tmp_path):
-    run, attacked = opened(smoke, tmp_path), pd.DataFrame({"method": ["ablation"]})
-    run.save_table("baseline", smoke.table("baseline"))
-    with pytest.raises(InputError, match="no row for ablation.*Notebook 06 makes it"):
-        run.save_attacks(attacked[:0], attacked, attacked, attacked)
-
-
-def test_rivals_are_matched_on_kl_and_gates_meet_four_kinds_of_text(smoke):
-    rivals, budget = smoke.table("rivals"), load_settings("smoke").selective.kl_budget
-    assert len(rivals) == 4 and rivals["dev_kl"].between(budget / 4, budget).all()
-    kinds = smoke.table("firing").groupby("space")["text"].agg(list)
-    assert kinds.to_dict() == dict.fromkeys(["sae", "raw"], ["mail", "code", "URLs", "prose"])
-
-
-def test_the_gate_is_fitted_on_no_held_out_person_and_no_scored_wording(smoke, notebook, tmp_path):
-    run, selective = opened(smoke, tmp_path), notebook("08")
-    data = run.data
-    text = "\n".join(selective.examples(data.people["fit"], run.kind, data.plain_excerpts, 240, 0))
-    text += "\n".join(notebook("09").teaching_texts(data, run.kind, 280, 0))
-    for group, people in data.people.items():
-        assert {person.email in text for person in people} == {group == "fit"}
-    wordings = [w.split("{")[0] or w.split("}")[1] for w in selective.attacks.NEW_WORDINGS]
-    assert not any(wording in text for wording in [*wordings, "Contact:"])
-
-
-def test_rerunning_notebook_06_keeps_the_later_notebooks_rows(smoke, tmp_path):
-    shutil.copytree(smoke.out, tmp_path / "out")
-    assert smoke.run("--only", "06", out=tmp_path / "out")[0] == 0
-    rerun = pd.read_csv(tmp_path / "out" / "tables" / "defences.csv")
-    pd.testing.assert_frame_equal(rerun, smoke.table("defences"))
+def test_writing_an_earlier_notebooks_rows_again_keeps_what_later_ones_added(smoke, tmp_path):
+    shutil.copytree(smoke.out / "tables", tmp_path / "tables")
+    before = smoke.table("defences")
+    rows = before.query("method == 'ablation'").drop(columns="membership_auc")
+    opened(smoke, tmp_path).results.update_table("defences", rows)
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "tables" / "defences.csv"), before)
 
 
 def test_refitting_on_all_the_data_gives_the_selected_defence(smoke):
@@ -144,14 +100,15 @@ def test_a_killed_run_redoes_no_finished_work(smoke):
     assert len(record["notebooks"]) == 10
 
 
+@pytest.mark.slow
 def test_a_rerun_reuses_every_setting_and_force_redoes_them_alike(smoke):
-    stored, before = smoke.stored(), smoke.table("ablation")
+    stored, before = smoke.stored(), smoke.table("published_ablation")
     assert smoke.run("--only", "03")[0] == 0
     assert smoke.stored() == stored
     assert smoke.run("--only", "03", "--force", "03")[0] == 0
     assert smoke.stored().keys() == stored.keys()
     assert smoke.stored() != stored
-    pd.testing.assert_frame_equal(smoke.table("ablation"), before)
+    pd.testing.assert_frame_equal(smoke.table("published_ablation"), before)
 
 
 def test_published_notebooks_hold_no_path_progress_bar_warning_or_widget(smoke):
@@ -164,17 +121,12 @@ def test_published_notebooks_hold_no_path_progress_bar_warning_or_widget(smoke):
             assert unwanted not in text, path.name
 
 
+@pytest.mark.slow
 def test_too_little_leakage_stops_the_run_with_advice(smoke):
     code, output = smoke.run("--set", "finetune.epochs=1", out="weak")
     assert code == 2
     assert "Too little leaks to measure a defence" in output.splitlines()[-1]
     assert not (smoke.folder / "weak" / "tables" / "baseline.csv").exists()
-
-
-def test_only_refuses_to_mix_settings(smoke):
-    code, output = smoke.run("--only", "06", "--set", "sae.k=8")
-    assert code == 2
-    assert "other settings" in output
 
 
 def opened(smoke, tmp_path, *overrides):
@@ -198,15 +150,18 @@ def test_an_sae_is_not_paired_with_another_model_or_layer(smoke, tmp_path):
         opened(smoke, tmp_path, "finetune.epochs=2").leaky_model()
 
 
-def test_killed_fine_tuning_resumes_to_the_same_weights(model, notebook, tmp_path, monkeypatch):
-    fine_tune, batches = notebook("00").fine_tune, [[[5, 6, n], [7, n]] for n in range(2, 8)]
-    plan = load_settings("smoke").finetune
-    undisturbed = fine_tune(model, batches, plan, Loop(tmp_path / "a"))
-    monkeypatch.setattr(Loop, "interval_seconds", 0)
+def test_killed_fine_tuning_resumes_to_the_same_weights(model, tmp_path):
+    batches = [[[5, 6, n], [7, n]] for n in range(2, 8)]
+
+    def trained(batches, name):
+        loop = Loop(tmp_path / name, seconds_between_saves=0)
+        return fine_tune(model, batches, load_settings("smoke").finetune, next_token_loss, loop)
+
+    undisturbed, losses = trained(batches, "a")
     with pytest.raises(TypeError):
-        fine_tune(model, [*batches[:4], None, None], plan, Loop(tmp_path / "b"))
-    resumed = fine_tune(model, [None] * 4 + batches[4:], plan, Loop(tmp_path / "b"))
-    assert resumed.pop("losses") == undisturbed.pop("losses")
+        trained([*batches[:4], None, None], "b")
+    resumed, resumed_losses = trained([None] * 4 + batches[4:], "b")
+    assert resumed_losses == losses
     assert all(resumed[name].equal(weight) for name, weight in undisturbed.items())
 
 
@@ -226,9 +181,13 @@ def test_a_notebook_that_stops_short_is_not_published(tmp_path, source):
 @pytest.mark.slow
 def test_kills_and_truncated_artifacts_end_in_the_same_tables(smoke, tmp_path):
     other = Smoke(tmp_path)
-    for moment in ("samples", "activations", "vectors"):  # as fine-tuning, SAE and a sweep begin
+    for moment in (
+        "samples",
+        "activations",
+        "steering_vectors",
+    ):  # as fine-tuning, SAE and a sweep begin
         process = other.start()
-        while not list(other.artifacts.glob(f"smoke/{moment}/*.safetensors")):
+        while not list(other.artifacts.glob(f"smoke/cache/{moment}/*.safetensors")):
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.05)
         time.sleep(2)

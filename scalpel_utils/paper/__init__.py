@@ -61,13 +61,12 @@ def scored(
     table = rows.reset_index(drop=True).join(evaluator.report(list(rows["edit"]), full))
     table["setting"] = [_in_words(row) for row in table.to_dict("records")]
 
-    unedited = {"raw": no_edit, "sae": reconstruction}
-    baselines = {space: evaluator.observations(edit, full) for space, edit in unedited.items()}
+    plain, spliced, *seen = evaluator.observations([no_edit, reconstruction, *table["edit"]], full)
+    baselines = {"raw": plain, "sae": spliced}
     keys = list(zip(table["method"], table["paper_amount"], table["space"], strict=True))
-    seen = [evaluator.observations(edit, full) for edit in table["edit"]]
     paired = []
     for (method, amount, space), ours in zip(keys, seen, strict=True):
-        found = with_interval("leak_kept", share_interval(ours.leaks, baselines["raw"].leaks))
+        found = with_interval("leak_kept", share_interval(ours.leaks, plain.leaks))
         found |= with_interval("utility_of_own", accuracy_kept(ours.marks, baselines[space].marks))
         if space == "sae" and (method, amount, "raw") in keys:
             found |= gaps(ours, seen[keys.index((method, amount, "raw"))])
