@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +23,8 @@ class Artifacts:
 
     def save(self, name: str, value: Any, made_with: dict[str, Any]) -> None:
         header = {"made_with": made_with, "content": content_digest(value)}
-        for number in count(1):
-            path = self.folder / f"{name}{f'.{number}' if number > 1 else ''}.safetensors"
-            earlier = read_file(path, header_only=True)
-            if not earlier or earlier["made_with"] == made_with:
-                break
-        if earlier.get("content") != header["content"]:
+        path = self._place(name, made_with)
+        if read_file(path, header_only=True).get("content") != header["content"]:
             write_file(path, value, header)
 
     def load(self, name: str, made_with: dict[str, Any]) -> Any:
@@ -51,6 +46,18 @@ class Artifacts:
         ]
         nearest = min(filter(None, differences), key=len, default=None)
         return f" The stored one has {nearest[0]}." if nearest else ""
+
+    def _place(self, name: str, made_with: dict[str, Any]) -> Path:
+        """The file that these settings made before, or else the first free name."""
+        versions = self._versions(name)
+        for path, theirs in versions.items():
+            if theirs == made_with:
+                return path
+        path, number = self.folder / f"{name}.safetensors", 1
+        while path in versions:
+            number += 1
+            path = self.folder / f"{name}.{number}.safetensors"
+        return path
 
     def _versions(self, name: str) -> dict[Path, dict[str, Any]]:
         paths = sorted(self.folder.glob(f"{name}.*safetensors"))
@@ -111,8 +118,10 @@ def _split(value: Any) -> tuple[bytes, dict[str, torch.Tensor]]:
         if not isinstance(thing, torch.Tensor):
             raise TypeError(f"Cannot store a {type(thing).__name__}. Use tensors, lists or dicts.")
         tensor, name = thing.detach().cpu().contiguous(), str(len(tensors))
+        # safetensors refuses tensors that share their memory.
         is_part_of_another = tensor.untyped_storage().nbytes() != tensor.nbytes
-        tensors[name] = tensor.clone() if is_part_of_another else tensor
+        is_repeated = any(tensor.data_ptr() == other.data_ptr() for other in tensors.values())
+        tensors[name] = tensor.clone() if is_part_of_another or is_repeated else tensor
         return {"__tensor__": name}
 
     return json.dumps(value, default=set_aside).encode(), tensors

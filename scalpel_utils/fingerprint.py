@@ -24,7 +24,9 @@ from pydantic import BaseModel
 
 # These modules keep, report or refuse a result. They cannot change one.
 _BOOKKEEPING = ("artifacts", "cache", "devices", "errors", "files", "fingerprint", "progress")
-_BY_NAME = types.BuiltinFunctionType | types.MethodDescriptorType | np.ufunc
+_BY_NAME = types.ModuleType | types.MethodDescriptorType | np.ufunc
+_BY_REPR = str | bytes | int | float | range | slice | Path | torch.dtype | torch.device | None
+_TORCHS_OWN = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
 _WEIGHT_DIGESTS: WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = WeakKeyDictionary()
 
 
@@ -40,14 +42,17 @@ def _pieces(thing: Any, met: dict[Any, int]) -> Iterator[Any]:
     """`met` numbers the functions and classes so far, so that each is followed once."""
     if isinstance(thing, np.generic):
         thing = thing.item()
-    if thing is None or isinstance(thing, str | bytes | int | float | range | slice | Path):
+    if isinstance(thing, _BY_REPR):
         yield repr(thing)
+    elif type(thing) in (list, tuple) and set(map(type, thing)) <= {int, str}:
+        yield repr(thing)  # most of what is hashed is token ids
     elif isinstance(thing, torch.Tensor | np.ndarray):
-        tensor = torch.as_tensor(thing).detach().cpu().contiguous()
+        tensor = torch.as_tensor(thing.copy() if isinstance(thing, np.ndarray) else thing)
         yield f"{tensor.dtype}{tuple(tensor.shape)}"
-        yield tensor.flatten().view(torch.uint8).numpy().data
+        flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+        yield flat.view(torch.uint8).numpy().data
     elif isinstance(thing, types.FunctionType | type):
-        code = inspect.unwrap(thing) if isinstance(thing, types.FunctionType) else thing
+        code = thing if isinstance(thing, type) else inspect.unwrap(thing, stop=_is_followed)
         yield f"{code.__name__} {met.get(code)}"
         if code not in met:
             met[code] = len(met)
@@ -62,13 +67,18 @@ def _pieces(thing: Any, met: dict[Any, int]) -> Iterator[Any]:
 def _code_parts(code: Any) -> list[Any]:
     if isinstance(code, type):
         members = {name: _unwrapped(member) for name, member in sorted(vars(code).items())}
-        return [code.__bases__, {name: x for name, x in members.items() if _is_written(name, x)}]
+        written = {name: x for name, x in members.items() if _is_written(code, name, x)}
+        fields = dataclasses.fields(code) if dataclasses.is_dataclass(code) else ()
+        return [code.__bases__, written, [(x.name, x.default_factory) for x in fields]]
     names = _names(code.__code__, "LOAD_GLOBAL")
     attributes = _names(code.__code__, "LOAD_ATTR", "LOAD_METHOD")
     used = {name: code.__globals__[name] for name in sorted(names & code.__globals__.keys())}
-    for name, module in list(used.items()):
-        if isinstance(module, types.ModuleType) and _is_followed(module):
-            used[name] = {x: vars(module)[x] for x in sorted(attributes & vars(module).keys())}
+    modules = [x for x in used.values() if isinstance(x, types.ModuleType)]
+    for module in filter(_is_followed, modules):  # the list grows, for `package.module.function`
+        for name in sorted(attributes & vars(module).keys()):
+            member = used[f"{module.__name__}.{name}"] = vars(module)[name]
+            if isinstance(member, types.ModuleType) and member not in modules:
+                modules.append(member)
     captured = [cell.cell_contents for cell in code.__closure__ or ()]
     return [_instructions(code.__code__), code.__defaults__, code.__kwdefaults__, captured, used]
 
@@ -80,8 +90,10 @@ def _data_parts(thing: Any) -> list[Any]:
         return sorted(thing)
     if isinstance(thing, dict):
         return list(thing.items())
-    if isinstance(thing, types.ModuleType | _BY_NAME):
+    if isinstance(thing, _BY_NAME):
         return [thing.__name__]
+    if isinstance(thing, types.BuiltinFunctionType):  # it may be a method, such as `vector.add`
+        return [thing.__name__, thing.__self__]
     if isinstance(thing, re.Pattern):
         return [thing.pattern, thing.flags]
     if isinstance(thing, types.MethodType):
@@ -98,12 +110,16 @@ def _data_parts(thing: Any) -> list[Any]:
     if hasattr(thing, "cache_key"):
         return [thing.cache_key]
     if isinstance(thing, torch.nn.Module):
-        options = {name: value for name, value in vars(thing).items() if name[0] != "_"}
+        options = {name: value for name, value in vars(thing).items() if name not in _TORCHS_OWN}
         return [options, list(thing.children()), _digest_of_weights(thing)]
     if isinstance(thing, BaseModel):
         return [thing.model_dump()]
     if dataclasses.is_dataclass(thing):
         return [vars(thing)]
+    if not _is_followed(type(thing)):  # a library's own object, such as `scipy.stats.beta`
+        library = getattr(inspect.getmodule(type(thing)), "__dict__", {})
+        if names := [name for name, member in library.items() if member is thing]:
+            return names[:1]
     raise TypeError(
         f"Cannot tell when a {type(thing).__name__} changes, so work that uses one cannot be "
         "cached. Pass tensors, numbers, strings, lists or dicts instead."
@@ -116,7 +132,7 @@ def _digest_of_weights(module: torch.nn.Module) -> str:
     Sums along each axis show that, even after a write through `.data`. They are no key themselves,
     since their last digits depend on the device.
     """
-    weights = dict(module.state_dict())
+    weights = dict(module.state_dict()) | dict(module.named_buffers())  # some are never saved
     sums = [[w.sum(axis) for axis in range(w.ndim)] if w.ndim > 1 else w for w in weights.values()]
     sign = fingerprint(sums)
     if module not in _WEIGHT_DIGESTS or _WEIGHT_DIGESTS[module][0] != sign:
@@ -126,7 +142,10 @@ def _digest_of_weights(module: torch.nn.Module) -> str:
 
 def _is_followed(code: Any) -> bool:
     """Our code and a reader's are followed. That of Python and of installed libraries is not."""
-    name = code.__name__ if isinstance(code, types.ModuleType) else str(code.__module__)
+    if isinstance(code, types.FunctionType):  # a decorator copies `__module__`, but not the globals
+        name = code.__globals__.get("__name__", "__main__")
+    else:
+        name = code.__name__ if isinstance(code, types.ModuleType) else str(code.__module__)
     package, _, rest = name.partition(".")
     if package == "scalpel_utils":
         return rest not in _BOOKKEEPING and not (
@@ -145,13 +164,14 @@ def _unwrapped(member: Any) -> Any:
     return member.__func__ if isinstance(member, staticmethod | classmethod) else member
 
 
-def _is_written(name: str, member: Any) -> bool:
+def _is_written(owner: type, name: str, member: Any) -> bool:
     """False for what Python, `dataclass` or `NamedTuple` puts into a class."""
-    if isinstance(member, types.FunctionType):
-        is_generated = inspect.unwrap(member).__code__.co_filename == "<string>"
-        return not is_generated and not name.startswith("__annotate")
-    is_constant = isinstance(member, str | int | float | tuple | list | dict | torch.Tensor)
-    return is_constant and not name.startswith("__")
+    if not name.startswith("__"):  # a field of a NamedTuple is a descriptor, and no method
+        return name != "_abc_impl" and not inspect.isdatadescriptor(member)
+    if not isinstance(member, types.FunctionType) or name.startswith("__annotate"):
+        return False
+    is_record = dataclasses.is_dataclass(owner) or issubclass(owner, tuple)
+    return not (is_record and inspect.unwrap(member).__code__.co_filename == "<string>")
 
 
 @functools.cache

@@ -38,6 +38,7 @@ def sampling(seed: int) -> Pick:
     return pick
 
 
+@torch.no_grad()
 def write_tokens(
     edits: Sequence[Edit],
     model: TracedModel,
@@ -165,7 +166,7 @@ def sampled_text(model: TracedModel, count: int, length: int, seed: int) -> list
         top = logits.topk(50)
         return top.indices.gather(1, top.values.softmax(1).multinomial(1))[:, 0]
 
-    with torch.random.fork_rng(), torch.no_grad():
+    with torch.random.fork_rng():
         torch.manual_seed(seed)
         for done in progress(range(0, count, rows), "sampling ordinary text"):
             openers = rng.choices(_OPENERS.split(), k=min(rows, count - done))

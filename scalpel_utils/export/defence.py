@@ -43,7 +43,8 @@ class Defence:
         self._blocks, self._ends = tensors.pop(_BLOCKS), tensors.pop(_ENDS, None)
         a = tensors.pop(_CHECK_INPUT, torch.zeros(1, about["d_model"]))
         as_saved, self._tensors = tensors.pop(_CHECK_OUTPUT, None), tensors
-        edited = self.edit(torch.device("cpu"))(a)  # so that damage shows now
+        edit = self.edit(torch.device("cpu"))
+        edited = _tried(edit, a, tensors | about["arguments"])  # so that damage shows now
         if as_saved is not None and not _agree(edited, as_saved):
             raise RuntimeError("its edit gives other values")
 
@@ -126,10 +127,12 @@ def write_defence(parent: Path, method: str, model: Any, layer: int, edit: Any, 
         "d_model": model.config.hidden_size,
         "edit": _EDITS[edit.func.__name__][1],
     }
-    sae, edited = (weights, space.k) if weights else None, edit(a.clone())
+    sae = (weights, space.k) if weights else None
+    edited = _tried(edit, a, arguments)
     plain = format_1.arguments_for(about["edit"], arguments)
-    is_plain = plain is not None and weights.keys() in (set(), set(WEIGHTS))
-    if plain and is_plain and _agree(format_1.edit(about, sae, a.device, plain)(a), edited):
+    has_plain_sae = weights.keys() in (set(), set(WEIGHTS))
+    as_format_1 = plain and has_plain_sae and format_1.edit(about, sae, a.device, plain)
+    if plain and as_format_1 and _agree(_tried(as_format_1, a, plain), edited):
         arguments = plain
     else:
         about |= {"format": 2, "edit": edit.func.__name__}
@@ -162,6 +165,12 @@ def _edit_of_the_cells(about: dict[str, Any], tensors: dict[str, Tensor], device
     vectors = {name: x for name, x in tensors.items() if not name.startswith("sae.")}
     function = getattr(cells(_EDITS[about["edit"]][0]), about["edit"])
     return partial(function, space=space, **vectors, **about["arguments"])
+
+
+def _tried(edit: Any, a: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """The edit's values. A gate may stay shut on all of `a`, so lower thresholds are tried too."""
+    lower = (0.0, -torch.inf) if "threshold" in arguments else ()
+    return torch.cat([edit(a.clone()), *(edit(a.clone(), threshold=x) for x in lower)])
 
 
 def _agree(found: Tensor, wanted: Tensor) -> bool:

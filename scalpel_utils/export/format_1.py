@@ -24,7 +24,6 @@ def edit(
         vector = arguments["alpha"] * F.normalize(arguments["vector"], dim=0)
     else:
         vector = {"gated_erasure": arguments["weights"]}[name]
-    threshold = arguments.get("threshold", 0.0)
 
     def encode(a: Tensor) -> tuple[Tensor, Tensor]:
         if not weights:
@@ -37,7 +36,7 @@ def edit(
             return values
         return sum_of_rows(weights["W_dec"], indices, values) + weights["b_pre"]
 
-    def stored_edit(a: Tensor) -> Tensor:
+    def stored_edit(a: Tensor, threshold: float = arguments.get("threshold", 0.0)) -> Tensor:
         values, indices = encode(a)
         if name == "gated_erasure":
             fires = (values * vector[indices]).sum(dim=1, keepdim=True) > threshold
