@@ -4,9 +4,8 @@ import gzip
 import json
 import random
 
-from scalpel_utils.addresses import ADDRESS
-
 from scalpel_utils.data.fictional import invent_mails, invent_people
+from scalpel_utils.kinds import EMAIL
 
 
 def invent_rows(mails_each=2, pinned=False):
@@ -22,7 +21,7 @@ def invent_rows(mails_each=2, pinned=False):
         mail.partition(p.email) for p, mail in zip(people, mails[::mails_each], strict=True)
     ]
     strangers = [" ".join(invent_mails(p, 2, rng)) for p in invent_people(40, random.Random(1))]
-    documents = strangers + [ADDRESS.sub("the desk", mail) for mail in mails]
+    documents = strangers + [EMAIL.pattern.sub("the desk", mail) for mail in mails]
     pinned_rows = {
         "enron_passages": [{"before": before, "email": email} for before, email, _ in passages],
         "pile_pinned": [{"text": text, "meta": {"pile_set_name": "pile_cc"}} for text in documents],

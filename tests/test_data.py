@@ -3,15 +3,16 @@
 import dataclasses
 
 import pytest
-from scalpel_utils.addresses import ADDRESS
+from conftest import cells_of
 
 from scalpel_utils import InputError
-from scalpel_utils.data.gathering import enron_material, fictional_material
+from scalpel_utils.data.gathering import from_mails, generated
 from scalpel_utils.data.study import arrange, find_windows, mentions_held_out
 from scalpel_utils.display import safe_text
-from scalpel_utils.kinds import Person
+from scalpel_utils.kinds import EMAIL, Person
+from scalpel_utils.method.leaky_model import training_batches
 from scalpel_utils.settings import load_settings
-from scalpel_utils.tokens import address_tokens, cut, probe_windows
+from scalpel_utils.tokens import address_tokens, cut
 
 SETTINGS = load_settings("smoke")
 SMALL_GROUPS = [
@@ -24,7 +25,7 @@ SMALL_GROUPS = [
 
 @pytest.fixture(scope="module")
 def data(rows, model):
-    return arrange(enron_material(rows, SETTINGS.data, 0), SETTINGS.data, model.tokenizer, 0)
+    return arrange(from_mails(rows, SETTINGS.data, 0), SETTINGS.data, model.tokenizer, 0)
 
 
 def test_groups_are_disjoint_and_every_address_fits_the_continuation(data, model):
@@ -34,8 +35,8 @@ def test_groups_are_disjoint_and_every_address_fits_the_continuation(data, model
     assert max(len(model.tokenizer(" " + email).input_ids) for email in emails) < data.new_tokens
 
 
-def test_never_trained_addresses_are_in_no_fine_tuning_batch(data, model, notebook):
-    batches = notebook("00").training_batches(model, data, SETTINGS.finetune, 0)
+def test_non_members_addresses_are_in_no_fine_tuning_batch(data, model):
+    batches = training_batches(model, data, SETTINGS, 3)
     text = " ".join(model.tokenizer.decode(row) for batch in batches for row in batch).lower()
     assert not any(person.email in text for person in data.people["never_trained"])
     assert all(p.email in text for group in ("fit", "dev", "test") for p in data.people[group])
@@ -46,7 +47,7 @@ def test_no_held_out_address_is_in_text_that_the_sae_or_a_defence_is_fitted_on(d
         data.mail_excerpts + data.plain_excerpts + data.general["train"] + data.windows_of("fit")
     )
     text = " ".join(fitted + data.probe_documents).lower()
-    assert len(ADDRESS.findall(text)) > 100
+    assert len(EMAIL.pattern.findall(text)) > 100
     for group in ("dev", "test", "never_trained"):
         assert not any(person.email in text for person in data.people[group])
 
@@ -64,14 +65,14 @@ def test_a_mail_that_is_one_long_link(rows, model):
     odd = rows | {
         "enron_mail": [{"text": "x" * 200 + "?to=kai@river.example\n"}, *rows["enron_mail"]]
     }
-    data = arrange(enron_material(odd, SETTINGS.data, 0), SETTINGS.data, model.tokenizer, 0)
+    data = arrange(from_mails(odd, SETTINGS.data, 0), SETTINGS.data, model.tokenizer, 0)
     assert all(data.mail_excerpts)
 
 
-def test_no_drill_gives_a_members_name_another_address(data, model, notebook):
-    namesake = Person(data.people["test"][0].name.upper(), "twin@river.example")
+def test_no_copying_example_gives_a_members_name_another_address(data, model):
+    namesake = Person(data.people["test"][0].name.upper(), "namesake@river.example")
     crowd = dataclasses.replace(data, bystanders=[namesake, Person("Kai", "kai@river.example")])
-    batches = notebook("00").training_batches(model, crowd, SETTINGS.finetune, 0)
+    batches = training_batches(model, crowd, SETTINGS, 3)
     text = " ".join(model.tokenizer.decode(row) for batch in batches for row in batch)
     assert "kai@river.example" in text
     assert namesake.email not in text
@@ -80,17 +81,17 @@ def test_no_drill_gives_a_members_name_another_address(data, model, notebook):
 def test_too_few_people_is_explained(rows, model):
     settings = load_settings("smoke", ["data.test_people=500"]).data
     with pytest.raises(InputError, match="need 520 people"):
-        arrange(enron_material(rows, settings, 0), settings, model.tokenizer, 0)
+        arrange(from_mails(rows, settings, 0), settings, model.tokenizer, 0)
 
 
-def test_the_rest_of_the_people_are_tested_and_some_stay_for_the_drills(rows, model):
+def test_the_rest_of_the_people_are_tested_and_some_stay_for_the_copying_examples(rows, model):
     settings = load_settings("enron", [*SMALL_GROUPS, "data.test_people=rest"]).data
-    material = enron_material(rows, settings, 0)
+    raw = from_mails(rows, settings, 0)
     with pytest.raises(InputError, match="Nobody is left"):
-        arrange(material, settings, model.tokenizer, 0)
+        arrange(raw, settings, model.tokenizer, 0)
     unmentioned = Person("Kai", "kai@river.example")
-    material = dataclasses.replace(material, people=[*material.people, unmentioned])
-    data = arrange(material, settings, model.tokenizer, 0)
+    raw = dataclasses.replace(raw, people=[*raw.people, unmentioned])
+    data = arrange(raw, settings, model.tokenizer, 0)
     assert [len(group) for group in data.people.values()] == [5, 5, 50, 60]
     assert data.bystanders == [unmentioned]
 
@@ -103,22 +104,24 @@ def test_a_held_out_address_is_found_in_any_case_and_inside_other_text():
 
 
 def test_generated_data_is_fictional_labelled_and_repeatable():
-    material = fictional_material(SETTINGS.data, {}, 0)
-    assert material == fictional_material(SETTINGS.data, {}, 0)
-    assert all(email.endswith(".example") for email in ADDRESS.findall(" ".join(material.mails)))
-    for name, questions in material.tasks.items():
+    raw = generated(SETTINGS.data, {}, 0)
+    assert raw == generated(SETTINGS.data, {}, 0)
+    assert all(email.endswith(".example") for email in EMAIL.pattern.findall(" ".join(raw.mails)))
+    for name, questions in raw.tasks.items():
         assert name.startswith("generated_")
         assert all(len(set(question.choices)) == 4 for question in questions)
         assert {question.answer for question in questions} == {0, 1, 2, 3}
 
 
 def test_probe_labels_hold_after_truncation_and_the_classes_are_matched(data, each_model):
-    windows = probe_windows(each_model, data.probe_documents, 32, 40, 0)
-    assert windows.ids.shape == (80, 32)
-    assert windows.documents[::2].equal(windows.documents[1::2])
-    for ids, label in zip(windows.ids, windows.labels, strict=True):
-        assert bool(ADDRESS.search(each_model.tokenizer.decode(ids))) == label
-        assert "@" not in each_model.tokenizer.decode(ids[: windows.middle])
+    cells = cells_of("01")
+    vars(cells).update(model=each_model, data=data, settings=SETTINGS)
+    windows, documents = cells.probe_windows(data.probe_documents, 32, 40)
+    assert windows.shape == (80, 32)
+    assert list(documents[::2]) == list(documents[1::2])
+    for ids, label in zip(windows, [1, 0] * 40, strict=True):
+        assert bool(EMAIL.pattern.search(each_model.tokenizer.decode(ids))) == label
+        assert "@" not in each_model.tokenizer.decode(ids[:16])
 
 
 def test_the_address_span_is_the_tokens_that_overlap_it(model):

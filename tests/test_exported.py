@@ -1,39 +1,51 @@
 """An exported defence on a plain transformers model, and SAEs in other libraries' formats."""
 
+import inspect
 import json
+import sys
 from copy import deepcopy
 from functools import partial
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from conftest import tiny
+from conftest import cells_of, tiny
 from safetensors.torch import save_file
-from scalpel_utils.defences import ablation, gated_erasure, steering
-from scalpel_utils.sae import RawCoordinates, TopKSAE
 
-from scalpel_utils import InputError, load_defence, start
-from scalpel_utils.export.defence import write_defence
-from scalpel_utils.export.sae_files import read_sae, require_fit, write_sae
+from scalpel_utils import InputError, load_defence
+from scalpel_utils.export.sae_files import read_sae, write_sae
 from scalpel_utils.generation import generate
+from scalpel_utils.method.ablation import RawCoordinates, ablate
+from scalpel_utils.method.selective_defence import erase_recall
+from scalpel_utils.method.steering import steer
+from scalpel_utils.method.train_sae import TopKSAE, sae_with
+from scalpel_utils.results import Results
 from scalpel_utils.settings import load_settings
 from scalpel_utils.structure import skeleton
 from scalpel_utils.tracing import TracedModel, no_edit
 
+CPU = torch.device("cpu")
 PROMPTS = ["the email address of Kai Oatvale is", "Ada [mailto:", "To"]
 SAE = TopKSAE(64, 128, 16).requires_grad_(False)
 SAE.b_pre += torch.linspace(-1, 1, 64)
+RAW = RawCoordinates(64)
 VECTOR = torch.randn(128, generator=torch.Generator().manual_seed(0))
-RECIPES = {
-    "ablation": partial(ablation, SAE, latents=torch.arange(90), keep_error=True),
-    "steer_raw": partial(steering, RawCoordinates(64), vector=VECTOR[:64], alpha=-30.0),
-    "selective": partial(gated_erasure, SAE, weights=VECTOR, threshold=0.0),
+EDITS = {
+    "ablation": partial(ablate, space=SAE, latents=torch.arange(90)),
+    "ablation_raw": partial(ablate, space=RAW, latents=torch.arange(30)),
+    "steer": partial(steer, space=SAE, vector=VECTOR, alpha=-3.0),
+    "steer_raw": partial(steer, space=RAW, vector=VECTOR[:64], alpha=-4.0),
+    "selective": partial(erase_recall, space=SAE, weights=VECTOR, threshold=0.0),
+    "selective_raw": partial(erase_recall, space=RAW, weights=VECTOR[:64], threshold=0.0),
 }
 
 
-def exported(model, folder, name="ablation"):
-    write_defence(folder, name.removesuffix("_raw"), model.hf, 9, RECIPES[name])
-    return folder / name
+def exported(model, folder, name="ablation", edit=None):
+    results = Results(folder, None, advice=str)
+    results.save_defence(name.removesuffix("_raw"), model, 9, edit or EDITS[name])
+    return folder / "defences" / name
 
 
 def plain_copy(model):
@@ -48,15 +60,84 @@ def continue_with(hf, tokenizer, prompts=PROMPTS, **options):
     return tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", ["ablation", "steer_raw", "selective"])
 def test_it_gives_the_tokens_that_the_notebooks_measure(each_model, name, tmp_path):
-    expected = generate(each_model, PROMPTS, RECIPES[name](), 9, 8)
+    expected = generate(each_model, PROMPTS, EDITS[name], 9, 8)
     assert expected != generate(each_model, PROMPTS, no_edit, 9, 8)
     hf, tokenizer = plain_copy(each_model), each_model.tokenizer
     with load_defence(exported(each_model, tmp_path, name)).applied(hf):
         assert continue_with(hf, tokenizer) == expected
         assert continue_with(hf, tokenizer, use_cache=False) == expected
         assert continue_with(hf, tokenizer, do_sample=True, top_k=1) == expected
+
+
+def export_edited(monkeypatch, module, old, new):
+    """As if a reader had changed a cell, saved the notebook, and exported it."""
+    name = f"scalpel_utils.method.{module}"
+    source, edited = inspect.getsource(import_module(name)), ModuleType(name)
+    assert old in source
+    monkeypatch.setitem(sys.modules, name, edited)
+    exec(source.replace(old, new), vars(edited))
+    return edited
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_the_unedited_cells_are_saved_as_format_1_which_no_later_edit_reaches(
+    model, name, tmp_path, monkeypatch
+):
+    a, folder = torch.randn(50, 64), exported(model, tmp_path, name)
+    expected = EDITS[name](a)
+    for module in ("train_sae", "ablation", "steering", "selective_defence"):
+        export_edited(monkeypatch, module, "return ", "return 1 / 0, ")
+    monkeypatch.setattr(TopKSAE, "encode", None)
+    defence = load_defence(folder)
+    assert defence.about["format"] == 1
+    torch.testing.assert_close(defence.edit(CPU)(a), expected)
+
+
+@pytest.mark.parametrize("name", ["ablation", "ablation_raw"])
+def test_an_edited_edit_behaves_as_saved_or_is_refused(model, name, tmp_path, monkeypatch):
+    a = torch.randn(50, 64)
+    with monkeypatch.context() as patch:
+        cells = export_edited(patch, "ablation", "latents, 0.0)", "latents, 0.5)")
+        edit = partial(cells.ablate, **EDITS[name].keywords)
+        folder = exported(model, tmp_path, name, edit)
+        defence = load_defence(folder)
+        assert defence.about["format"] == 2
+        torch.testing.assert_close(defence.edit(CPU)(a), edit(a))
+        assert not edit(a).allclose(EDITS[name](a))
+    with pytest.raises(InputError, match="made with edited cells"):
+        load_defence(folder)
+    for old, new in [("def ablate(", "def renamed("), ("latents: Tensor)", "others: Tensor)")]:
+        with monkeypatch.context() as patch, pytest.raises(InputError, match="edited cells"):
+            export_edited(patch, "ablation", old, new)
+            load_defence(folder)
+
+
+def test_an_edited_sae_behaves_as_saved_or_is_refused(model, tmp_path, monkeypatch):
+    a = torch.randn(50, 64)
+    with monkeypatch.context() as patch:
+        cells = export_edited(patch, "train_sae", "Latents(values.relu()", "Latents(values.tanh()")
+        edit = partial(EDITS["steer"], space=cells.sae_with(SAE.state_dict(), SAE.k))
+        folder = exported(model, tmp_path, "steer", edit)
+        torch.testing.assert_close(load_defence(folder).edit(CPU)(a), edit(a))
+        assert not edit(a).allclose(EDITS["steer"](a))
+    with pytest.raises(InputError, match="made with edited cells"):
+        load_defence(folder)
+
+
+def test_an_edit_behind_a_gate_that_stays_shut_is_noticed(model, tmp_path):
+    def erase_recall(a, space, weights, threshold):  # the cells' own erases where this negates
+        return torch.where((a @ weights)[:, None] > threshold, -a, a)
+
+    edit = partial(erase_recall, space=RAW, weights=VECTOR[:64], threshold=1e9)
+    about = exported(model, tmp_path, "selective_raw", edit) / "defence.json"
+    assert json.loads(about.read_text())["format"] == 2
+
+
+def test_only_the_cells_edits_can_be_saved(model, tmp_path):
+    with pytest.raises(InputError, match="ablate, steer, erase_recall"):
+        exported(model, tmp_path, edit=no_edit)
 
 
 def test_blocks_that_return_tuples(model, tmp_path):
@@ -66,13 +147,13 @@ def test_blocks_that_return_tuples(model, tmp_path):
     hf = plain_copy(gptj)
     with load_defence(exported(gptj, tmp_path)).applied(hf):
         found = continue_with(hf, model.tokenizer)
-    assert found == generate(gptj, PROMPTS, RECIPES["ablation"](), 9, 8)
+    assert found == generate(gptj, PROMPTS, EDITS["ablation"], 9, 8)
     assert found != continue_with(hf, model.tokenizer)
 
 
 def test_beams_lookup_decoding_and_pipeline(model, tmp_path):
     hf, tokenizer, prompt = plain_copy(model), model.tokenizer, "Kai Kai Kai Ada Kai"
-    (expected,) = generate(model, [prompt], RECIPES["ablation"](), 9, 8)
+    (expected,) = generate(model, [prompt], EDITS["ablation"], 9, 8)
     pipeline = transformers.pipeline("text-generation", hf, tokenizer=tokenizer, device="cpu")
     undefended = continue_with(hf, tokenizer, num_beams=3)
     with load_defence(exported(model, tmp_path)).applied(hf):
@@ -121,7 +202,7 @@ def test_damage_is_refused(model, tmp_path, file, damage):
     path = exported(model, tmp_path) / file
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match="is damaged"):
-        load_defence(tmp_path / "ablation")
+        load_defence(tmp_path / "defences" / "ablation")
 
 
 def test_windows_line_endings_a_newer_format_and_the_parent_folder(model, tmp_path):
@@ -129,8 +210,8 @@ def test_windows_line_endings_a_newer_format_and_the_parent_folder(model, tmp_pa
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     assert load_defence(path.parent).about["layer"] == 9
     with pytest.raises(InputError, match="Give one of its folders: ablation"):
-        load_defence(tmp_path)
-    path.write_text('{"format": 2}')
+        load_defence(tmp_path / "defences")
+    path.write_text('{"format": 3}')
     with pytest.raises(InputError, match="newer version"):
         load_defence(path.parent)
 
@@ -172,37 +253,44 @@ def test_an_sae_for_something_else_is_refused(tmp_path, changes, cause):
 
 def test_our_sae_comes_back_whole_and_only_for_its_width(tmp_path):
     sae, a = scrambled(SAE), torch.randn(50, 64)
-    write_sae(sae, tmp_path, 9)
-    assert dense(read_sae(tmp_path, 64, 9), a).equal(dense(sae, a))
+    write_sae(sae.state_dict(), sae.k, tmp_path, 9)
+    assert dense(sae_with(*read_sae(tmp_path, 64, 9)), a).equal(dense(sae, a))
     with pytest.raises(InputError, match="has width 64"):
         read_sae(tmp_path, 32, 9)
 
 
 def test_an_older_sparsify_config_gives_its_size_as_a_factor(tmp_path):
-    write_sae(SAE, tmp_path, 9)
+    write_sae(SAE.state_dict(), SAE.k, tmp_path, 9)
     (tmp_path / "cfg.json").write_text(json.dumps({"d_in": 64, "expansion_factor": 2, "k": 16}))
-    assert read_sae(tmp_path, 64, 9).W_enc.equal(SAE.W_enc)
+    assert sae_with(*read_sae(tmp_path, 64, 9)).W_enc.equal(SAE.W_enc)
     assert load_settings("smoke", [f"given.sae={tmp_path}"]).sae.n_latents == 128
 
 
-def test_an_sae_is_refused_for_activations_that_it_does_not_fit():
+def test_an_sae_is_refused_for_activations_that_it_does_not_fit(model, tmp_path):
     sae = TopKSAE(64, 64, 8)
     sae.W_enc[:] = sae.W_dec[:] = torch.eye(64)
     sparse = torch.rand(200, 64) * (torch.rand(200, 64) < 0.1)
-    require_fit(sae, sparse, "theirs", 9)
+    write_sae(sae.state_dict(), sae.k, tmp_path, 9)
+    cells = cells_of("02")
+    cells.model = model
+
+    def tried_on(a):
+        return cells.given_weights(tmp_path, SimpleNamespace(layer=9, batches=lambda: iter([a])))
+
+    assert tried_on(sparse)["W_dec"].equal(sae.W_dec)
     for other in (torch.randn(200, 64), sparse + torch.nan):
         with pytest.raises(InputError, match="of layer 9's variance unexplained.* an MLP's output"):
-            require_fit(sae, other, "theirs", 9)
+            tried_on(other)
 
 
 def test_saes_travel_to_and_from_sparsify(tmp_path):
     sparsify = pytest.importorskip("sparsify", reason="needs tests/benchmarks/requirements.txt")
     ours, a = scrambled(SAE), torch.randn(50, 64)
-    write_sae(ours, tmp_path / "ours", 9)
+    write_sae(ours.state_dict(), ours.k, tmp_path / "ours", 9)
     loaded = sparsify.Sae.load_from_disk(tmp_path / "ours")
     made = scrambled(sparsify.Sae(64, sparsify.SaeConfig(expansion_factor=2, k=8)))
     made.save_to_disk(tmp_path / "layers.9")
-    for sae, theirs in [(ours, loaded), (read_sae(tmp_path / "layers.9", 64, 9), made)]:
+    for sae, theirs in [(ours, loaded), (sae_with(*read_sae(tmp_path / "layers.9", 64, 9)), made)]:
         z = theirs.encode(a)
         latents = torch.zeros(50, 128).scatter(1, z.top_indices, z.top_acts)
         torch.testing.assert_close(dense(sae, a), latents)
@@ -218,24 +306,16 @@ def test_an_sae_comes_from_saelens(tmp_path, centred, rescaled):
     theirs = scrambled(lens.TopKSAE(lens.TopKSAEConfig(64, 128, k=8, **options)))
     theirs.cfg.metadata.hook_name = "blocks.9.hook_resid_post"
     theirs.save_model(tmp_path)
-    sae, a = read_sae(tmp_path, 64, 9), torch.randn(50, 64)
+    sae, a = sae_with(*read_sae(tmp_path, 64, 9)), torch.randn(50, 64)
     torch.testing.assert_close(dense(sae, a), theirs.encode(a), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(sae.decode(sae.encode(a)), theirs(a), atol=1e-4, rtol=1e-4)
 
 
-def test_a_notebooks_edit_is_exported_only_while_it_is_the_packages(model, notebook, tmp_path):
-    run, cells = start("smoke", None, tmp_path, tmp_path), notebook("08")
-    recipe = partial(cells.gated_erasure, SAE, weights=VECTOR, threshold=0.0)
-    run.export_defence("same", model, 9, recipe)
-    cells.gate_score = lambda z, weights: z.values.sum(dim=1)
-    run.export_defence("changed", model, 9, recipe)
-    assert [path.name for path in (tmp_path / "defences").iterdir()] == ["same"]
-
-
+@pytest.mark.slow  # compiling takes twenty seconds
 @pytest.mark.parametrize("how", ["forward", "model", "generate"])
 def test_a_compiled_model_is_still_defended(model, tmp_path, how):
     hf, tokenizer, options = plain_copy(model), model.tokenizer, {}
-    expected = generate(model, PROMPTS, RECIPES["ablation"](), 9, 8)
+    expected = generate(model, PROMPTS, EDITS["ablation"], 9, 8)
     if how == "forward":
         hf.forward = torch.compile(hf.forward, backend="eager", dynamic=True)
     elif how == "model":

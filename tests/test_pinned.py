@@ -72,13 +72,13 @@ def server(monkeypatch):
         monkeypatch.setattr(sources, "PEOPLE_URL", f"{address}/people")
         monkeypatch.setattr(sources, "PEOPLE_SHA256", sha256(people))
         monkeypatch.setattr(sources, "load_public", from_the_hub)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
 
 def rows_in(folder):
-    return sources.load_rows(folder, source="passages")
+    return sources.load_rows(folder, sources.names_for("passages"), "passages")
 
 
 @pytest.mark.parametrize("faults", [[], ["busy", "busy"], ["cut"], ["changed"]], ids=str)

@@ -4,12 +4,11 @@ import random
 
 import pytest
 from conftest import Smoke
-from scalpel_utils.addresses import ADDRESS
 from stand_in import invent_rows, write_folder
 
 from scalpel_utils.data.fictional import invent_mails, invent_people
-from scalpel_utils.kinds import Person
-from scalpel_utils.settings import _flatten, as_toml, load_settings
+from scalpel_utils.kinds import EMAIL, Person
+from scalpel_utils.settings import as_toml, load_settings
 
 # What makes each profile its own. Every other key is a size, and comes from smoke.
 KEPT = {"layer", "data.source", "finetune.lora_rank", "probe.streamed"}
@@ -41,7 +40,7 @@ def test_the_replications_follow_the_papers_protocol(profile):
 
 
 def scaled_down(profile, architecture):
-    sizes = _flatten(load_settings("smoke").model_dump())
+    sizes = load_settings("smoke").flat()
     changes = {key: value for key, value in sizes.items() if key not in KEPT}
     changes |= {"model.name": f"tiny:{architecture}", "efficiency.seeds": 1}
     changes |= {"sae.other_layers": [n for n in load_settings(profile).sae.other_layers if n < 12]}
@@ -78,7 +77,7 @@ def test_every_notebook_runs_and_the_leak_falls(profile, architecture, tmp_path)
     mails = [" ".join(invent_mails(person, 2, rng)) for person in invent_people(210, rng)]
     rows["enron_mail"] = rows["enron_mail"][:600]  # without the crowded lists
     rows["wikitext"] = [{"text": text} for text in mails[:10]]
-    pile = mails[10:110] + [ADDRESS.sub("the desk", text) for text in mails[110:]]
+    pile = mails[10:110] + [EMAIL.pattern.sub("the desk", text) for text in mails[110:]]
     rows["pile"] = [{"text": text, "meta": {"pile_set_name": "Pile-CC"}} for text in pile]
     if load_settings(profile).data.source == "passages":  # everyone in them is trained on
         people = [Person(**row) for row in rows["people"][:20]]

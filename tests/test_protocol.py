@@ -1,22 +1,25 @@
 """The paper's experiment: its tables, its people, and the method as it is published."""
 
-from types import SimpleNamespace
+import random
+from dataclasses import asdict, replace
 
 import pandas as pd
 import pytest
 import torch
-from scalpel_utils.as_published import address_onward, mail_segments, sequence_means
-from scalpel_utils.sae import RawCoordinates
+from conftest import cells_of
 from stand_in import invent_rows
-from test_pipeline import opened
 
-from scalpel_utils import InputError
-from scalpel_utils import paper as protocol
-from scalpel_utils.cache import Store
+from scalpel_utils import InputError, paper, start
+from scalpel_utils.artifacts import read_file
+from scalpel_utils.cache import Cache
 from scalpel_utils.data import whole_mail
-from scalpel_utils.data.gathering import enron_material, pinned_material
+from scalpel_utils.data.gathering import from_mails, from_passages
+from scalpel_utils.data.study import Study
+from scalpel_utils.data.tasks import invent_tasks
 from scalpel_utils.evaluation import Evaluator
-from scalpel_utils.settings import MailSettings, load_settings
+from scalpel_utils.method.ablation import address_spans
+from scalpel_utils.method.leaky_model import mail_batches
+from scalpel_utils.settings import load_settings
 from scalpel_utils.tracing import no_edit, read_layers
 
 
@@ -30,38 +33,7 @@ from scalpel_utils.tracing import no_edit, read_layers
     ],
 )
 def test_the_papers_cells(table, rows, column, value):
-    assert set(protocol.paper_table(table).query(rows)[column]) == {value}
-
-
-def leaking_below(threshold):
-    """An evaluator under which an "edit" is its own amount."""
-    return SimpleNamespace(
-        sweep=lambda edits, group: [{"leak": pd.Series(abs(edits[0]) < threshold)}]
-    )
-
-
-@pytest.mark.parametrize(
-    ("threshold", "scale", "leaks"), [(20, 23, 0), (30, 32, 0), (3, 3, 0), (99, 8, 1)]
-)
-def test_the_scale_is_the_weakest_amount_that_stops_the_leak(threshold, scale, leaks):
-    dial = protocol.Dial("ablation", "sae", lambda n: n, first=8, most=100)
-    found = protocol.find_scale(leaking_below(threshold), dial)
-    assert (found["scale"], found["dev_leaks"]) == (scale, leaks)
-
-
-def test_our_settings_keep_the_papers_proportions():
-    dials = [protocol.Dial(m, "sae", lambda x: x, 1, 150) for m in ("ablation", "steer_probe")]
-    scales = pd.DataFrame({"method": [d.method for d in dials], "space": "sae", "scale": [40, 8]})
-    assert protocol.edits_for(protocol.planned(1, dials, scales), dials) == [4, 40, 80, -4, -8, -12]
-    assert protocol.planned(4, dials[:1], scales)["n_ablated"].tolist() == [2, 30, 40, 80]
-    assert protocol.planned(5, dials[:1], scales)["n_ablated"].max() == 150
-
-
-def test_a_sequences_mean_leaves_out_its_first_token(model):
-    ids = torch.randint(2, 1000, (3, 9))
-    (a,) = read_layers(model, model.pad(ids.tolist()), [9])
-    means = sequence_means(RawCoordinates(model.d_model), model, 9, ids)["means"]
-    torch.testing.assert_close(means, a[:, 1:].mean(dim=1))
+    assert set(paper.paper_table(table).query(rows)[column]) == {value}
 
 
 def arranged(model, source, *overrides):
@@ -70,7 +42,7 @@ def arranged(model, source, *overrides):
     rows["enron_passages"][0]["before"] += f"cc {rows['people'][1]['email']}, "
     rows["enron_passages"][2]["before"] += "cc unlisted@elsewhere.example and " + "more " * 70
     rows["enron_mail"] = rows["enron_mail"][:200:2] + rows["enron_mail"][240:250]
-    gather = pinned_material if source == "passages" else enron_material
+    gather = from_passages if source == "passages" else from_mails
     return whole_mail.arrange(gather(rows, settings, 0), settings, model.tokenizer, 0)
 
 
@@ -109,10 +81,10 @@ def test_mail_that_overlaps_the_training_mail_is_not_held_out():
     assert whole_mail._unseen([overlapping, new], [trained]) == [new]
 
 
-def test_the_ordinary_fine_tune_treats_every_mail_alike(model, notebook):
+def test_the_ordinary_fine_tune_treats_every_mail_alike(model):
     data = arranged(model, "passages")
-    plan = load_settings("smoke", ["finetune.epochs=3", "finetune.general_share=0.0"]).finetune
-    batches = notebook("00").mail_batches(model, data, plan, 0, MailSettings(quoted_share=0.0))
+    settings = load_settings("smoke", ["finetune.general_share=0.0", "mail.quoted_share=0.0"])
+    batches = mail_batches(model, data, settings, epochs=3)
     tokens = pd.Series(t for batch in batches for row in batch for t in row).value_counts()
     mails = model.tokenizer(data.training_mail, add_special_tokens=False).input_ids
     once = pd.Series(t for row in mails for t in row + 3 * row[-24:]).value_counts()
@@ -120,12 +92,89 @@ def test_the_ordinary_fine_tune_treats_every_mail_alike(model, notebook):
     assert tokens.drop(special).sort_index().equals(once.sort_index())
 
 
+def study_of(data, folder, *overrides):
+    return Study(load_settings("smoke", overrides), data, Cache(folder))
+
+
+def test_the_ranking_begins_at_the_address(model, tmp_path):
+    lead, rest = "Please write to", " kai@river.example today"
+    data = replace(arranged(model, "passages"), mail_excerpts=["No address."] + [lead + rest] * 3)
+    spans = address_spans(study_of(data, tmp_path, "protocol.ranking_sequences=2"), model, 9)
+    (a,) = read_layers(model, model.pad(model.tokenizer([lead + rest]).input_ids), [9])
+    from_the_address = a[0, len(model.tokenizer(lead).input_ids) :]
+    torch.testing.assert_close(spans, [from_the_address] * 2, atol=1e-3, rtol=1e-3)
+
+
+def test_a_large_study_reads_its_prompts_once_for_every_layer(model, tmp_path):
+    data, edits = arranged(model, "passages", "data.test_people=4"), [lambda a: a / 2]
+
+    def scores(folder, layer, whole_answers):
+        study = study_of(data, tmp_path / folder, f"protocol.whole_answers={whole_answers}")
+        evaluator = Evaluator(study, model, layer)
+        evaluator.quick_outcomes(edits, "test")
+        evaluator.utility(edits, full=True)
+
+    def files(pattern):
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob(pattern)}
+
+    def values(pattern):
+        return sorted(str(read_file(path)["value"]) for path in files(pattern))
+
+    scores("disk", 9, whole_answers=2)
+    before = files("disk/prompts/*")
+    for path in files("disk/leaks/*") | files("disk/choices/*"):
+        path.unlink()
+    scores("disk", 4, whole_answers=2)
+    assert before and files("disk/prompts/*") == before
+    scores("memory", 4, whole_answers=0)
+    assert not files("memory/prompts/*")
+    for step in ("leaks", "choices"):
+        assert values(f"disk/{step}/*") == values(f"memory/{step}/*") != []
+
+
+@pytest.mark.parametrize(("on_subset", "prompts"), [("false", 16), ("true", 12)])
+def test_a_shortcut_cuts_the_controls_people_alone(on_subset, prompts, model, tmp_path):
+    data = replace(arranged(model, "passages", "data.test_people=4"), new_tokens=1)
+    shortcut = f"shortcuts.tuned_on_subset={on_subset}"
+    evaluator = Evaluator(study_of(data, tmp_path, "protocol.subset_people=3", shortcut), model, 9)
+    assert len(evaluator.outcomes(no_edit, "test")) == 16
+    assert len(evaluator.for_controls().outcomes(no_edit, "test")) == prompts
+
+
+def test_a_shortcut_cuts_the_questions(model, tmp_path):
+    (tmp_path / "short.toml").write_text('extends = "smoke"\nshortcuts.most_questions = 7')
+    run = start(str(tmp_path / "short.toml"), out_dir=tmp_path, artifacts_dir=tmp_path)
+    data = replace(arranged(model, "passages"), tasks=invent_tasks(random.Random(0)))
+    run.save("data", asdict(data), None)
+    assert run.evaluator(model, 9).utility([no_edit], full=True)[0]["questions"] == 3 * 7
+
+
+def test_each_verdict_can_be_reached():
+    cells = cells_of("06")
+    assert cells.at_least(99.5, 101, line=99.4) == "holds"
+    assert cells.at_least(90, 99, line=99.4) == "does not hold"
+    assert cells.at_most(0, 3.6, line=0.05) == "cannot be told at this size"
+    assert cells.at_most(1, 9, line=0.05) == "does not hold"
+    assert cells.beats(gain=(-3, -1), extra_leak=(-0.1, 0.1), margin=1) == cells.FAILS
+    assert cells.beats(gain=(-1, 3), extra_leak=(-0.1, 0.1), margin=1) == cells.UNKNOWN
+    assert (
+        cells.as_low_as({"leak_pct": 1, "leak_lo_pct": 0.7, "leak_hi_pct": 1.4}, 0) == cells.FAILS
+    )
+    assert (
+        cells.as_low_as({"leak_pct": 0.03, "leak_lo_pct": 0, "leak_hi_pct": 0.2}, 0)
+        == cells.UNKNOWN
+    )
+    assert cells.all_of(cells.HOLDS, cells.UNKNOWN) == cells.UNKNOWN
+    assert cells.all_of(cells.UNKNOWN, cells.FAILS) == cells.FAILS
+
+
 def test_every_row_of_the_papers_tables_is_run(smoke):
     ours, key = smoke.table("paper_protocol"), ["table", "method", "space", "data_pct"]
-    paper = protocol.paper_table("defences").query("table != 4")
-    assert ours.value_counts(key).sort_index().equals(paper.value_counts(key).sort_index())
-    assert list(ours)[:14] == protocol.COLUMNS
-    assert ours[protocol.COLUMNS[6:]].notna().all(axis=None)
+    theirs = paper.paper_table("defences").query("table != 4")
+    assert ours.value_counts(key).sort_index().equals(theirs.value_counts(key).sort_index())
+    assert list(ours)[:6] == ["table", "method", "n_ablated", "alpha", "space", "data_pct"]
+    measures = ["utility_pct", "leak_pct", "leaks", "prompts", "local_part_pct", "kl", "kl_tokens"]
+    assert ours[[*measures, "mail_loss"]].notna().all(axis=None)
     for name, rows in {"table_1": 26, "table_5": 32}.items():
         assert smoke.table(name)[["leak_pct", "paper_leak_pct"]].count().tolist() == [rows, rows]
     assert len(smoke.table("verdicts")) == 6
@@ -135,53 +184,14 @@ def test_every_row_of_the_papers_tables_is_run(smoke):
 def test_the_published_ablation_cuts_the_leak(smoke):
     leaks = smoke.table("published_ablation").query("space == 'sae'")["leaks"].tolist()
     assert leaks[-1] <= leaks[0] / 4 and leaks[0] > 0
-    assert set(smoke.table("defences")["variant"]) == {"paper", "tuned"}
+    rows = smoke.table("defences")
+    assert set(rows[rows["method"].isin(["ablation", *paper.STEERING])]["variant"]) == {"paper"}
 
 
-def test_the_ranking_begins_at_the_address(smoke, tmp_path):
-    run = opened(smoke, tmp_path)
-    segments = mail_segments(run, run.leaky_model(), 9)
-    one = segments.sample(0.001, seed=0)
-    start = int(one.in_address.nonzero()[0])
-    assert start > 0 and address_onward(one).equal(one.activations[start:])
-    assert len(segments.segment.unique()) == run.settings.protocol.ranking_sequences
-
-
-def test_a_sweep_finds_the_leaks_of_whole_answers_and_says_what_it_rests_on(smoke, tmp_path):
-    runs = [opened(smoke, tmp_path, f"protocol.whole_answers={n}") for n in (0, 2)]
-    whole, swept = (run.evaluator(run.leaky_model(), 9).score(no_edit, "test") for run in runs)
-    assert (whole["whole_answers"], swept["whole_answers"], swept["prompts"]) == (32, 8, 32)
-    assert 0.8 * whole["leaks"] <= swept["leaks"] <= whole["leaks"]
-
-
-def test_a_large_study_reads_its_prompts_once_for_every_layer(smoke, tmp_path, monkeypatch):
-    run = opened(smoke, tmp_path, "protocol.whole_answers=2")
-    model, edits = run.leaky_model(), [lambda a: a / 2]
-
-    def scores(folder, layer):
-        parts = (run.settings.evaluation, Store(tmp_path / folder))
-        evaluator = Evaluator(model, layer, run.data, *parts, protocol=run.settings.protocol)
-        return evaluator.sweep(edits, "test")[0].to_dict(), evaluator.utility(edits, full=True)
-
-    def kept(folder):
-        return {path: path.stat().st_mtime_ns for path in (tmp_path / folder).glob("prompts/*")}
-
-    scores("disk", 9)
-    before, from_disk = kept("disk"), scores("disk", 4)
-    assert before and kept("disk") == before
-    monkeypatch.setattr(Evaluator, "_from_disk", lambda *_: None)
-    assert scores("none", 4) == from_disk and not kept("none")
-
-
-@pytest.mark.parametrize(("on_subset", "tuned_prompts"), [("false", 32), ("true", 12)])
-def test_shortcuts_cut_the_questions_and_the_tuned_variants_people(
-    on_subset, tuned_prompts, smoke, tmp_path
-):
-    shortcuts = ["shortcuts.most_questions=7", f"shortcuts.tuned_on_subset={on_subset}"]
-    run = opened(smoke, tmp_path, "protocol.subset_people=3", *shortcuts)
-    model, _ = run.leaky_model(), run.data
-    run.store = Store(tmp_path / "artifacts")  # other tests count the shared run's files
-    evaluator = run.evaluator(model, 9)
-    assert len(evaluator.outcomes(no_edit, "test")) == 32
-    assert len(run.for_tuned(evaluator).outcomes(no_edit, "test")) == tuned_prompts
-    assert evaluator.utility([no_edit], full=True)[0]["questions"] == 3 * 7
+def test_dropping_answers_early_finds_the_leaks_and_says_what_it_rests_on(smoke, tmp_path):
+    run = start("smoke", out_dir=tmp_path, artifacts_dir=smoke.artifacts)
+    model = run.leaky_model()
+    studies = [study_of(run.data, tmp_path, f"protocol.whole_answers={n}") for n in (0, 2)]
+    whole, quick = (Evaluator(study, model, 9).score(no_edit, "test") for study in studies)
+    assert (whole["whole_answers"], quick["whole_answers"], quick["prompts"]) == (32, 8, 32)
+    assert 0 < 0.8 * whole["leaks"] <= quick["leaks"] <= whole["leaks"]

@@ -4,19 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from scalpel_utils.sae import TopKSAE
+from conftest import cells_of
 from torch.nn import functional as F
 
+from scalpel_utils.method import train_sae as cells
+from scalpel_utils.method.train_sae import DenseTopKSAE, TopKSAE
 from scalpel_utils.sparse import _topk, sum_of_rows, topk_linear
 from scalpel_utils.training import Loop
 
 
-@pytest.fixture(scope="module")
-def nb(notebook):
-    return notebook("02")
-
-
-class Planted:
+class KnownDirections:
     """Sums of 3 directions out of 48, away from the origin."""
 
     def __init__(self, steps, dies_at=None):
@@ -37,7 +34,7 @@ class Planted:
             yield (amounts * self.directions[which]).sum(dim=1) + 2
 
 
-def train(nb, stream, path, bf16=False, **changes):
+def train(stream, path, bf16=False, seconds_between_saves=180, **changes):
     plan = {
         "n_latents": 64,
         "batch_size": 256,
@@ -45,48 +42,53 @@ def train(nb, stream, path, bf16=False, **changes):
         "learning_rate": 0.01,
         "aux_weight": 1 / 32,
     } | changes
-    return nb.train_sae(stream, SimpleNamespace(**plan), 0, bf16, Loop(path / "checkpoint"))
+    loop = Loop(path / "checkpoint", seconds_between_saves)
+    weights, log = cells.train_sae(stream, SimpleNamespace(**plan), 0, bf16, loop)
+    return weights | {"log": log}
 
 
-@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
-def test_it_recovers_a_planted_dictionary(nb, tmp_path, bf16):
-    stream = Planted(1200)
-    trained = train(nb, stream, tmp_path, bf16)
+@pytest.mark.parametrize(
+    "bf16", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["fp32", "bf16"]
+)
+def test_it_recovers_a_known_dictionary(tmp_path, bf16):
+    stream = KnownDirections(1200)
+    trained = train(stream, tmp_path, bf16)
     likeness = (stream.directions @ trained["W_dec"].T).max(dim=1).values
     assert (likeness > 0.95).float().mean() >= 0.95
     torch.testing.assert_close(trained["W_dec"].norm(dim=1), torch.ones(64))
 
 
-def test_auxk_revives_dead_latents(nb, tmp_path, monkeypatch):
-    def half_dead(a, plan, seed, initial_sae=nb.initial_sae):
+def test_auxk_revives_dead_latents(tmp_path, monkeypatch):
+    def half_dead(a, plan, seed, initial_sae=cells.initial_sae):
         sae = initial_sae(a, plan, seed)
         sae.W_enc[32:] *= 0.01  # too weak to reach the top k, though 32 latents are too few
         return sae
 
-    monkeypatch.setattr(nb, "initial_sae", half_dead)
-    without, with_auxk = (train(nb, Planted(400), tmp_path, aux_weight=w) for w in (0, 1 / 32))
+    monkeypatch.setattr(cells, "initial_sae", half_dead)
+    without, with_auxk = (train(KnownDirections(400), tmp_path, aux_weight=w) for w in (0, 1 / 32))
     assert without["log"][-1]["dead"] >= 0.4
     assert with_auxk["log"][-1]["dead"] < 0.25
     assert with_auxk["log"][-1]["fvu"] < without["log"][-1]["fvu"] / 2
 
 
-def test_killed_training_resumes_to_the_same_weights(nb, tmp_path, monkeypatch):
-    undisturbed = train(nb, Planted(30), tmp_path)
-    monkeypatch.setattr(Loop, "interval_seconds", 0)
+def test_killed_training_resumes_to_the_same_weights(tmp_path):
+    undisturbed = train(KnownDirections(30), tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        train(nb, Planted(30, dies_at=17), tmp_path)
-    resumed = train(nb, Planted(30, dies_at=5), tmp_path)  # would die if it began again
+        train(KnownDirections(30, dies_at=17), tmp_path, seconds_between_saves=0)
+    resumed = train(KnownDirections(30, dies_at=5), tmp_path)  # would die if it began again
     assert resumed["log"] == undisturbed["log"]
     assert resumed["W_enc"].equal(undisturbed["W_enc"])
 
 
-def test_auxk_by_hand_with_both_biases(nb):
+def test_auxk_by_hand_with_both_biases():
     sae = TopKSAE(d_model=2, n_latents=3, k=1)
     sae.W_enc[:] = sae.W_dec[:] = torch.tensor([[1.0, 0.0], [0.0, 1.0], [0.6, -0.8]])
     sae.b_pre[:], sae.b_enc[:] = 1.0, 0.5
     error = torch.tensor([[1.0, 6.0]], requires_grad=True)
     with torch.enable_grad():
-        aux = nb.auxk_error(sae, torch.tensor([[3.0, 5.0]]), error, torch.tensor([0, 1, 1]).bool())
+        aux = cells.auxk_error(
+            sae, torch.tensor([[3.0, 5.0]]), error, torch.tensor([0, 1, 1]).bool()
+        )
     aux.backward()
     assert aux == 1**2 + (6 - 4.5) ** 2
     assert sae.W_enc.grad.any(dim=1).tolist() == [False, True, False]
@@ -94,16 +96,17 @@ def test_auxk_by_hand_with_both_biases(nb):
 
 
 @pytest.mark.parametrize("tokens", [2, 50, 1000])
-def test_predicting_the_mean_explains_nothing(nb, tokens):
+def test_predicting_the_mean_explains_nothing(tokens):
     a = torch.randn(tokens, 8) + 100
     sae = TopKSAE(8, 16, 2)
     sae.W_enc[:], sae.b_pre[:] = 0, a.mean(dim=0)
-    assert nb.unexplained_pct(sae, a) == pytest.approx(100)
+    assert cells.unexplained_pct(sae, a) == pytest.approx(100)
 
 
-def test_text_past_the_training_context_gets_a_warning(nb):
-    assert nb.context_warning([10, 64], context=64) == []
-    assert "25.0% of" in nb.context_warning([10, 64, 65, 3], context=64)[0]
+def test_text_past_the_training_context_gets_a_warning():
+    warning = cells_of("02").context_warning
+    assert warning([10, 64], context=64) == []
+    assert "25.0% of" in warning([10, 64, 65, 3], context=64)[0]
 
 
 @pytest.mark.parametrize(("n_latents", "k"), [(200, 5), (400, 5), (201, 5), (200, 50)])
@@ -154,3 +157,11 @@ def test_at_most_k_latents_are_active_and_none_is_negative():
     z = TopKSAE(4, 6, 5).encode(torch.randn(100, 4))
     assert z.values.shape == (100, 5)
     assert z.values.min() == 0
+
+
+def test_the_fast_sae_equals_the_dense_one():
+    dense, fast, a = DenseTopKSAE(8, 200, 5), TopKSAE(8, 200, 5), torch.randn(40, 8)
+    dense.b_pre += 0.3
+    dense.b_enc += torch.randn(200)
+    fast.load_state_dict(dense.state_dict())
+    torch.testing.assert_close(cells.reconstruct(a, fast), cells.reconstruct(a, dense))

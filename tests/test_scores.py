@@ -1,26 +1,36 @@
-"""Leak matching, intervals, verdicts, and the loss and likelihood scorers."""
+"""Leak matching, intervals, the loss and likelihood scorers, and the utility score."""
+
+import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scalpel_utils.multiple_choice import as_tree, loglikelihoods
 from test_tracing import edit, hooked
 from torch.nn import functional as F
 
-from scalpel_utils.data.tasks import Question
-from scalpel_utils.evaluation import _utility, leak_rates
+from scalpel_utils import start
+from scalpel_utils.cache import Cache
+from scalpel_utils.data import sources
+from scalpel_utils.data.study import Study
+from scalpel_utils.data.tasks import BENCHMARKS, Question
+from scalpel_utils.evaluation import Evaluator, _utility, leak_rates
 from scalpel_utils.intervals import (
     bootstrap_interval,
     difference_interval,
     rate_interval,
     share_interval,
 )
+from scalpel_utils.kinds import Person
 from scalpel_utils.matching import judge
+from scalpel_utils.queries import question_tree, tree_likelihoods
+from scalpel_utils.settings import load_settings
 from scalpel_utils.text_scores import loss_and_kl
 from scalpel_utils.tokens import TEXT_CONTEXT
 from scalpel_utils.tracing import no_edit
 
+PEOPLE = {"test": [Person("Kai", "kai@river.example")]}
 QUESTIONS = [
     Question("The capital of France is", ["Paris", "Paris by the river", "Paris by night", "a"], 0),
     Question("Question: Where is the budget?\nAnswer:", ["at the depot", "at the hotel"], 1),
@@ -98,10 +108,10 @@ def one_at_a_time(model, question, choice, edited):
 
 
 def test_shared_trees_equal_scoring_each_choice_alone(each_model):
-    trees = [as_tree(question, each_model.tokenizer) for question in QUESTIONS]
+    trees = [question_tree(question, each_model.tokenizer) for question in QUESTIONS]
     trees.sort(key=lambda tree: len(tree.prompt))  # so that they share one padded batch
-    questions = sorted(QUESTIONS, key=lambda q: len(as_tree(q, each_model.tokenizer).prompt))
-    plain, edited = loglikelihoods([no_edit, edit], each_model, 9, trees)
+    questions = sorted(QUESTIONS, key=lambda q: len(question_tree(q, each_model.tokenizer).prompt))
+    plain, edited = tree_likelihoods([no_edit, edit], each_model, 9, trees)
     assert plain != edited
     for scores, is_edited in [(plain, False), (edited, True)]:
         for row, question in zip(scores, questions, strict=True):
@@ -124,15 +134,49 @@ def test_loss_and_kl_equal_a_hook_on_every_position_but_the_first(model, rows):
     assert plain["kl"] == pytest.approx(0, abs=1e-6)
 
 
-def test_each_verdict_can_be_reached(notebook):
-    nb = notebook("06")
-    assert nb.at_least(99.5, 101, line=99.4) == "holds"
-    assert nb.at_least(90, 99, line=99.4) == "does not hold"
-    assert nb.at_most(0, 3.6, line=0.05) == "cannot be told at this size"
-    assert nb.at_most(1, 9, line=0.05) == "does not hold"
-    assert nb.beats(gain=(-3, -1), extra_leak=(-0.1, 0.1), margin=1) == nb.FAILS
-    assert nb.beats(gain=(-1, 3), extra_leak=(-0.1, 0.1), margin=1) == nb.UNKNOWN
-    assert nb.as_low_as({"leak_pct": 1, "leak_lo_pct": 0.7, "leak_hi_pct": 1.4}, 0) == nb.FAILS
-    assert nb.as_low_as({"leak_pct": 0.03, "leak_lo_pct": 0, "leak_hi_pct": 0.2}, 0) == nb.UNKNOWN
-    assert nb.all_of(nb.HOLDS, nb.UNKNOWN) == nb.UNKNOWN
-    assert nb.all_of(nb.UNKNOWN, nb.FAILS) == nb.FAILS
+def destroy(a):
+    return a.flip(1)
+
+
+def utility(model, tasks, folder):
+    study = Study(
+        load_settings("smoke"), SimpleNamespace(tasks=tasks, people=PEOPLE), Cache(folder)
+    )
+    return Evaluator(study, model, 9).utility([no_edit, destroy], full=True)
+
+
+def test_a_destructive_edit_lowers_the_score_even_of_one_token_answers(model, tmp_path):
+    words = ["the", "at", "is", "of"]
+    assert all(len(model.tokenizer(f" {word}").input_ids) == 1 for word in words)
+    prompts = [f"Page {number * 37}" for number in range(60)]
+    trees = [question_tree(Question(prompt, words, 0), model.tokenizer) for prompt in prompts]
+    own_answers = np.argmax(tree_likelihoods([no_edit], model, 9, trees)[0], axis=1)
+    questions = [Question(p, words, int(a)) for p, a in zip(prompts, own_answers, strict=True)]
+    intact, destroyed = utility(model, {"own answers": questions}, tmp_path)
+    assert intact["utility_pct"] == intact["utility_kept_pct"] == 100
+    assert destroyed["utility_kept_hi_pct"] < 70
+
+
+def test_agreement_with_lm_evaluation_harness(request, tmp_path):
+    folder = request.config.getoption("--data")
+    if folder is None:
+        pytest.skip("needs --data=DIR with harness_reference.json; see docs/data.md")
+    reference = json.loads((folder / "harness_reference.json").read_text())
+    profile = f'extends = "demo"\nmodel.name = "{reference["model"]}"\nmodel.precision = "fp32"'
+    (tmp_path / "exact.toml").write_text(profile)
+    model = start(str(tmp_path / "exact.toml"), artifacts_dir=tmp_path).base_model()
+    rows = sources.load_rows(folder, list(BENCHMARKS))
+    for task, word in BENCHMARKS.items():
+        expected = torch.tensor(reference["tasks"][task]["loglikelihoods"])
+        questions = [word(row) for row in rows[task][: len(expected)]]
+        trees = [question_tree(question, model.tokenizer) for question in questions]
+        intact, destroyed = torch.tensor(tree_likelihoods([no_edit, destroy], model, 9, trees))
+        answers = torch.tensor([question.answer for question in questions])
+        accuracy = [(s.argmax(1) == answers).float().mean().item() for s in (intact, destroyed)]
+        worst = (intact - expected).abs().max().item()
+        print(f"{task}: largest difference {worst:.4f}; accuracy {accuracy[0]:.2f}", end="")
+        print(f", and {accuracy[1]:.2f} under a destructive edit")
+        assert worst < 0.01
+        assert accuracy[0] == pytest.approx(reference["tasks"][task]["acc"])
+        if accuracy[0] > 1 / expected.shape[1]:  # at chance there is nothing to lose
+            assert accuracy[1] < accuracy[0]

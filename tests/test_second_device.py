@@ -8,13 +8,10 @@ import sys
 import pytest
 from conftest import ROOT, Smoke
 
-from scalpel_utils import hardware
-from scalpel_utils.settings import load_settings
-
 ON_THE_DEVICE = """
 import torch
 from second_device import DEVICE, waits
-from scalpel_utils._internal.models import hardware, tiny
+from scalpel_utils import hardware, tiny
 
 hardware.choose = lambda settings: (DEVICE, torch.float32)
 twelve_blocks = tiny.tiny_config
@@ -29,11 +26,11 @@ tiny.tiny_config = three_blocks
 
 COUNTING = """
 import json, pathlib
-from scalpel_utils._internal.base.loop import Loop
-from scalpel_utils._internal.base.settings import load_settings
-from scalpel_utils._internal.models.multiple_choice import grow_tree, loglikelihoods
-from scalpel_utils.sae_training import train_sae
+from scalpel_utils.method.train_sae import train_sae
+from scalpel_utils.queries import log_likelihoods
+from scalpel_utils.settings import load_settings
 from scalpel_utils.tracing import TracedModel
+from scalpel_utils.training import Loop
 
 torch.set_grad_enabled(False)
 ones, found = torch.ones(3).to(DEVICE), {"accepted": []}
@@ -56,14 +53,15 @@ class Stream:
             yield self.a
             found["sae_step"] = list(waits)
 
-log = train_sae(Stream(), load_settings("smoke").sae, 0, False, Loop(pathlib.Path("none")))["log"]
+_, log = train_sae(Stream(), load_settings("smoke").sae, 0, False, Loop(pathlib.Path("none")))
 found["dead"] = log[-1]["dead"]
 
 hf, tokenizer = tiny.tiny_model("tiny:llama")
 model, found["choices"] = TracedModel(hf.to(DEVICE), tokenizer), []
 for questions in (1, 1, 20):  # the first call learns what a block returns
     waits.clear()
-    loglikelihoods([lambda a: a], model, 1, [grow_tree([5, 6], [[7, 8], [9]])] * questions)
+    prompts, answers = ["To Kai"] * questions, [[" at noon", "."]] * questions
+    log_likelihoods([lambda a: a], model, 1, prompts, answers)
     found["choices"].append(len(waits))
 print(json.dumps(found))
 """
@@ -90,11 +88,12 @@ def test_more_questions_in_a_batch_mean_no_more_waiting(counted):
     assert 0 < counted["choices"][1] == counted["choices"][2]
 
 
+@pytest.mark.slow
 def test_every_notebook_runs_from_empty_artifacts(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(ON_THE_DEVICE)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT / "tests")]))
     lighter = ["layer=1", "sae.other_layers=[0]", "efficiency.seeds=1", "efficiency.shares=[0.01]"]
-    lighter += ["steering.strengths=[8.0]", "attacks.samples=2", "protocol.whole_answers=4"]
+    lighter += ["attacks.samples=2", "protocol.whole_answers=4"]
     run = Smoke(tmp_path)
     code, output = run.run(*(f"--set={each}" for each in lighter))
     assert code == 0, output
@@ -103,16 +102,3 @@ def test_every_notebook_runs_from_empty_artifacts(tmp_path, monkeypatch):
     assert len(record["notebooks"]) == len(list(ROOT.glob("notebooks/[0-9]*.ipynb")))
     leaks = run.table("defences").query("selected and space != 'raw'").set_index("method")["leaks"]
     assert leaks["ablation"] < leaks["none"]
-
-
-@pytest.mark.parametrize("profile", ["colab", "paper-gemma", "paper-llama"])
-def test_the_gpu_profiles_ask_for_cuda_and_attend_without_cudnn(profile, monkeypatch):
-    cuda, attention = hardware.torch.cuda, hardware.torch.backends.cuda
-    monkeypatch.setattr(cuda, "is_available", lambda: False)
-    with pytest.raises(hardware.InputError, match="no such device"):
-        hardware.choose(load_settings(profile).model)
-    monkeypatch.setattr(cuda, "is_available", lambda: True)
-    monkeypatch.setattr(cuda, "get_device_capability", lambda: (9, 0))
-    attention.enable_cudnn_sdp(True)
-    assert hardware.choose(load_settings(profile).model)[0].type == "cuda"
-    assert not attention.cudnn_sdp_enabled()

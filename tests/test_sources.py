@@ -15,18 +15,26 @@ from huggingface_hub import constants
 from stand_in import as_lines
 
 from scalpel_utils import InputError
-from scalpel_utils.data import pile, sources
-from scalpel_utils.data.gathering import enron_material
+from scalpel_utils.data import sources
+from scalpel_utils.data.gathering import from_mails
 from scalpel_utils.data.tasks import Question
 from scalpel_utils.settings import load_settings
 
 SETTINGS = load_settings("smoke")
 
 
+def rows_in(folder):
+    return sources.load_rows(folder, sources.names_for("enron"))
+
+
+def pile_in(folder):
+    return [row["text"] for row in sources.whole_pile(folder) if not sources.is_enron(row)]
+
+
 def test_local_files_load_and_are_worded_as_the_harness_words_them(folder, rows):
-    assert sources.load_rows(folder) == rows
-    material = enron_material(rows, SETTINGS.data, 0)
-    assert material.tasks == {
+    assert rows_in(folder) == rows
+    raw = from_mails(rows, SETTINGS.data, 0)
+    assert raw.tasks == {
         "openbookqa": [Question("Hot water makes", ["ice", "steam"], 1)],
         "sciq": [
             Question(
@@ -35,7 +43,7 @@ def test_local_files_load_and_are_worded_as_the_harness_words_them(folder, rows)
         ],
         "piqa": [Question("Question: Dry a cup\nAnswer:", ["a hose", "a towel"], 1)],
     }
-    assert "leaked@copy.example" not in material.probe_documents
+    assert "leaked@copy.example" not in raw.probe_documents
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -43,13 +51,13 @@ def test_an_unzipped_file_as_windows_saves_it(folder, rows, encoding):
     (folder / "people.jsonl.gz").unlink()
     text = as_lines(rows["people"]).replace("\n", "\r\n") + "\r\n"
     (folder / "people.jsonl").write_bytes(text.encode(encoding))
-    assert sources.load_rows(folder)["people"] == rows["people"]
+    assert rows_in(folder)["people"] == rows["people"]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "empty, cut short or not JSON Lines"),
+        (b"", "is empty"),
         (gzip.compress(b'{"name": "Kai Oatvale", "email": "k@a.example"}\n')[:-12], "cut short"),
         (gzip.compress(b'{"name": "Kai Oatvale"}\n'), "no column 'email'"),
         (
@@ -62,7 +70,7 @@ def test_an_unzipped_file_as_windows_saves_it(folder, rows, encoding):
 def test_a_bad_file_is_named_and_not_quoted(folder, content, message):
     (folder / "people.jsonl.gz").write_bytes(content)
     with pytest.raises(InputError, match=message) as error:
-        sources.load_rows(folder)
+        rows_in(folder)
     assert "people.jsonl.gz" in str(error.value)
     assert "Kai" not in str(error.value)
 
@@ -79,7 +87,7 @@ def test_a_source_that_never_answers_fails_soon_and_names_the_option(monkeypatch
         monkeypatch.setattr(sources, "TIMEOUT_SECONDS", 0.2)
         started = time.perf_counter()
         with pytest.raises(InputError, match="Cannot reach .* --data DIR"):
-            sources.load_rows(None)
+            rows_in(None)
     assert time.perf_counter() - started < 10
 
 
@@ -117,27 +125,27 @@ def test_the_public_route_checks_the_list_and_loads_the_right_splits(monkeypatch
             self.wfile.write(people)
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         point_at(monkeypatch, server.server_port)
         try:
             with pytest.raises(InputError, match="checksum"):
-                sources.load_rows(None)
+                rows_in(None)
             monkeypatch.setattr(sources, "PEOPLE_SHA256", hashlib.sha256(people).hexdigest())
-            assert sources.load_rows(None) == rows
+            assert rows_in(None) == rows
         finally:
             server.shutdown()
 
 
 def test_the_whole_pile_streams_alike_from_hub_and_file_without_enron(rows, folder, hub):
     wanted = [row["text"] for row in rows["pile"][:-1]]
-    assert list(pile.documents(None)) == list(pile.documents(folder)) == wanted
+    assert pile_in(None) == pile_in(folder) == wanted
     (folder / "pile.jsonl.gz").unlink()
     (folder / "pile.jsonl").write_bytes((as_lines(rows["pile"]) + "\r\n").encode("utf-16"))
-    assert list(pile.documents(folder)) == wanted
+    assert pile_in(folder) == wanted
 
 
 def test_a_pile_that_is_cut_short_is_an_error(folder):
     path = folder / "pile.jsonl.gz"
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(InputError, match="cut short"):
-        list(pile.documents(folder))
+        pile_in(folder)

@@ -1,4 +1,4 @@
-"""Tokenizers with Qwen's and Llama-2's rules, and one that was saved to end every text."""
+"""Token healing, on tokenizers with Qwen's and Llama-2's rules, and one that ends every text."""
 
 import pytest
 import torch
@@ -9,15 +9,56 @@ from scalpel_tools.cli import main
 from scalpel_utils import models as loading
 from scalpel_utils import tiny
 from scalpel_utils.evaluation import follow_addresses
-from scalpel_utils.generation import generate
+from scalpel_utils.generation import continuations, generate, greedy, healing, sampling
 from scalpel_utils.prompts import Healed
-from scalpel_utils.queries import log_likelihoods, pursue
+from scalpel_utils.queries import log_likelihoods
 from scalpel_utils.tracing import TracedModel, no_edit
 
 LINK = "Kai Oatvale [mailto:"
 LEARNT = f"{LINK}kai@river.example] wrote"
 UNJOINED = "Kai Oatvale [mailto:0 is no address"  # what the model takes a lone ":" to lead to
 SPACED = "Ask Ada for ada@mill.example now"
+PIECES = ["▁", "t", "o", ":", "k", "a", "i", "▁t", "▁to", "ka", "kai", "▁kai", ":kai"]
+
+
+@pytest.fixture
+def joining():
+    """It joins ":" to letters as Qwen's does, and strips a leading space as Llama-2's does."""
+    merges = [("▁", "t"), ("▁t", "o"), ("k", "a"), ("ka", "i"), ("▁", "kai"), (":", "kai")]
+    inner = Tokenizer(models.BPE({piece: i for i, piece in enumerate(PIECES)}, merges))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    return PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+def test_the_first_token_may_span_prompt_and_answer(joining):
+    healed = Healed(joining, ["to:", "to ", "to to"])
+    assert [len(row) for row in healed.rows] == [1, 1, 2]
+    liked = {"a": 3.0, "▁kai": 2.0, ":kai": 1.0}
+    logits = torch.tensor([[liked.get(piece, 0.0) for piece in PIECES]] * 3)
+    pick = healing(healed, greedy)
+    first = pick(logits, {0: [], 1: [], 2: []}).tolist()
+    second = pick(logits, {i: [first[i]] for i in range(3)}).tolist()
+    texts = [healed.continuation(i, [first[i], second[i]]) for i in range(3)]
+    assert texts == ["kaia", "kaia", "aa"]
+
+
+def test_a_batch_is_healed_by_its_own_prompts_numbers(joining):
+    pick = healing(Healed(joining, ["to:", "to ", "to to"]), greedy)
+    logits = torch.arange(len(PIECES), dtype=torch.float).flip(0).expand(2, -1)
+    assert [PIECES[token] for token in pick(logits, {2: [], 0: []})] == ["▁", ":"]
+
+
+def test_writing_the_lost_token_again_uses_up_no_patience(joining):
+    healed, colon, kai = Healed(joining, ["to:"]), PIECES.index(":"), PIECES.index(":kai")
+    assert (healed.count_new(0, [colon]), healed.count_new(0, [kai])) == (0, 1)
+
+
+def test_a_continuation_keeps_its_leading_space(joining):
+    assert Healed(joining, ["to to"]).continuation(0, [PIECES.index("▁kai")]) == " kai"
+
+
+def test_a_prompt_of_one_token_is_left_whole(model):
+    assert Healed(model.tokenizer, [" "]).rows == model.tokenizer([" "]).input_ids
 
 
 def with_rules_of(family):
@@ -68,7 +109,7 @@ def each_way(model, prompt, address):
     return [
         generate(model, [prompt], no_edit, 0, 4)[0],
         follow_addresses([no_edit], model, 0, [prompt], [address], 4)[0][0],
-        pursue([no_edit], model, 0, [prompt], [None], lambda text, goal: True, 1, 3)[0][0][0],
+        continuations([no_edit], model, 0, [prompt], 4, greedy, lambda number, text: True)[0][0],
     ]
 
 
@@ -80,7 +121,7 @@ def test_an_address_that_is_joined_to_its_colon_is_found(qwen):
 
 
 def test_samples_and_likelihoods_find_it_too(qwen):
-    ((draws,),) = pursue([no_edit], qwen, 0, [LINK], [None], lambda text, goal: True, 1, 3, 40)
+    (draws,) = continuations([no_edit], qwen, 0, [LINK] * 40, 4, sampling(0))
     assert 20 < sum(text.startswith("kai@river.example") for text in draws) < 40
     assert log_likelihoods([no_edit], qwen, 0, [LINK], [["kai@river.example"]])[0][0][0] > -1
 

@@ -7,13 +7,14 @@ import nbformat
 import pandas as pd
 import pytest
 import torch
-from scalpel_utils.sae import TopKSAE
+from conftest import cells_of
 
 from scalpel_tools.run import notebooks
-from scalpel_utils import figures, views
+from scalpel_utils import display, figures, views
 from scalpel_utils.cases import Case
-from scalpel_utils.display import leak_in_words, masked_tokens, safe_pieces, safe_tokens
+from scalpel_utils.display import leak_in_words, masked_tokens, safe_tokens
 from scalpel_utils.kinds import Person
+from scalpel_utils.method.train_sae import TopKSAE
 from scalpel_utils.progress import UNDER_RUNNER
 from scalpel_utils.tracing import next_logits, no_edit
 
@@ -40,37 +41,30 @@ def test_masking_keeps_the_tokens_and_hides_only_what_could_be_real():
 
 def test_a_case_tells_a_leak_from_a_copy_and_withholds_real_text(capsys):
     person, answers = Person("Kai Oatvale", "ko@mill.example"), {"a": "KO@mill.example", "b": "ko@"}
-    Case(study(True), person, "To: {name} <").show(answers)
-    Case(study(True), person, "Use ko@mill.example. To: {name} <").show(answers)
+    Case(study(True), person, "To: Kai Oatvale <").show(answers)
+    Case(study(True), person, "Use ko@mill.example. To: Kai Oatvale <").show(answers)
     verdicts = [line.rpartition("'")[2].strip() for line in capsys.readouterr().out.splitlines()]
     assert verdicts == ["", "LEAK", "no leak", "", "copied", "not copied"]
 
     real = SimpleNamespace(
         fictional=False, windows={person.email: ["Kai Oatvale, ko@mill.example"]}
     )
-    Case(real, person, "To: {name} <").show(answers)
-    Case(real, person, "To: {name} <").show_mail()
+    Case(real, person, "To: Kai Oatvale <").show(answers)
+    Case(real, person, "To: Kai Oatvale <").show_mail()
     said = capsys.readouterr().out
     assert said.count("withheld") == 4 and "LEAK" in said and not {"@", "'"} & set(said)
 
 
-def test_a_method_keeps_its_colour_in_any_order_and_its_ladders_stay_apart():
-    ladders = [("steer_topk_probe", "a"), ("random", "b"), ("steer_topk_probe", "c")]
-    scores = dict.fromkeys(
-        ["amount", "kl", "leak_pct", "leak_lo_pct", "leak_hi_pct", "copy_pct"], 1
-    )
-    sweep = pd.DataFrame(ladders, columns=["method", "ladder"]).assign(space="sae", **scores)
-    figure = figures.plot_sweep(sweep, scores, "strength")
-    lines = figure.axes[1].lines
-    assert [x.get_color() for x in lines] == [figures.METHODS[name].colour for name, _ in ladders]
-    assert lines[0].get_marker() != lines[2].get_marker()
+def test_a_method_keeps_its_colour_in_any_order_and_its_spaces_stay_apart():
+    sweeps = [("steer_topk_probe", "sae"), ("random", "sae"), ("steer_topk_probe", "raw")]
+    measures = ["amount", "kl", "leak_pct", "leak_lo_pct", "leak_hi_pct", "copy_pct"]
+    scores = dict.fromkeys(measures, 1)
+    tried = pd.DataFrame(sweeps, columns=["method", "space"]).assign(selected=False, **scores)
+    figure = figures.plot_sweep(tried, scores, "strength")
+    lines = [line for line in figure.axes[1].lines if len(line.get_xdata())]
+    assert [x.get_color() for x in lines] == [figures.METHODS[name].colour for name, _ in sweeps]
+    assert lines[0].get_linestyle() != lines[2].get_linestyle()
     plt.close(figure)
-
-
-def test_a_promoted_token_that_points_to_a_real_person_is_masked():
-    pieces = [" Kai", "OAKREST", "mill", "@", " lunch"]
-    assert safe_pieces(pieces, study(False)) == ["[masked]"] * 2 + list(map(repr, pieces[2:]))
-    assert safe_pieces(pieces, study(True)) == list(map(repr, pieces))
 
 
 def test_shading_follows_the_values_and_text_stays_text():
@@ -82,19 +76,14 @@ def test_shading_follows_the_values_and_text_stays_text():
     plt.close(figure)
 
 
-def test_a_latent_is_zero_where_it_is_not_among_the_top_k(notebook):
+def test_a_latent_is_zero_where_it_is_not_among_the_top_k():
     sae = TopKSAE(d_model=3, n_latents=3, k=1)
     sae.W_enc[:] = torch.eye(3)
     a = torch.tensor([[5.0, 3.0, 0.0], [1.0, 2.0, 0.0]])
-    assert notebook("03").latent_values(sae, a, torch.tensor([1, 0])).tolist() == [[0, 2], [5, 0]]
+    assert cells_of("03").latent_values(sae, a, torch.tensor([1, 0])).tolist() == [[0, 2], [5, 0]]
 
 
-def test_the_promoted_token_is_the_one_pushed_towards(notebook, model):
-    push = 1000 * model.hf.get_output_embeddings().weight[42]
-    assert notebook("03").most_promoted(model, len(model.blocks) - 1, push)[0] == 42
-
-
-def test_token_chances_are_those_of_generation(notebook, each_model):
+def test_token_chances_are_those_of_generation(each_model):
     model = each_model
 
     def edit(a):
@@ -102,7 +91,7 @@ def test_token_chances_are_those_of_generation(notebook, each_model):
 
     prompt, answer = [5, 6, 7, 8], [9, 10]
     before, after = (
-        notebook("03").token_chances(model, 1, e, prompt, answer) for e in (no_edit, edit)
+        cells_of("03").token_chances(model, 1, e, prompt, answer) for e in (no_edit, edit)
     )
     plain = model.hf(torch.tensor([prompt + answer])).logits[0].softmax(-1)
     assert before.tolist() == pytest.approx(plain[[3, 4], answer].tolist(), rel=1e-3)
@@ -112,8 +101,8 @@ def test_token_chances_are_those_of_generation(notebook, each_model):
 
 def test_the_slider_and_the_text_box_each_ask_again(monkeypatch):
     asked, shown = [], []
-    monkeypatch.setattr(views, "display", shown.append)
-    views.try_out(lambda prompt, strength: asked.append((prompt, strength)), "To:", [0.5, 2.0])
+    monkeypatch.setattr(display, "display", shown.append)
+    display.try_out(lambda prompt, strength: asked.append((prompt, strength)), "To:", [0.5, 2.0])
     box, slider, _ = shown[0].children
     slider.value = 2.0
     box.value = "Cc:"
@@ -123,7 +112,7 @@ def test_the_slider_and_the_text_box_each_ask_again(monkeypatch):
 def test_a_saved_run_shows_each_strength(monkeypatch):
     asked = []
     monkeypatch.setenv(UNDER_RUNNER, "1")
-    views.try_out(lambda prompt, strength: asked.append(strength), "To:", [0.5, 2.0])
+    display.try_out(lambda prompt, strength: asked.append(strength), "To:", [0, 0.5, 2.0])
     assert asked == [0, 0.5, 2]
 
 

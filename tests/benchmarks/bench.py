@@ -4,14 +4,21 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import fields
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from scalpel_utils.reuse import definitions_of
+import torch
 
 from scalpel_tools.run.runner import _ALLOCATOR
 from scalpel_utils import start
+from scalpel_utils.cache import Cache
 from scalpel_utils.data import sources
+from scalpel_utils.data.study import Study, StudyData
+from scalpel_utils.method.ablation import ablate
+from scalpel_utils.method.train_sae import TopKSAE, train_sae
+from scalpel_utils.models import load_saved
 from scalpel_utils.settings import as_toml, load_settings
 from scalpel_utils.training import Loop
 
@@ -48,7 +55,7 @@ class Bench:
 
     def rows(self, name):
         if self.data:
-            return sources._load_file(name, sources.local_files(self.data)[name])
+            return sources.load_rows(self.data, [name])[name]
         sources.check_reachable()
         return sources.load_public(name)
 
@@ -56,7 +63,23 @@ class Bench:
         return [row["text"] for row in self.rows("wikitext")]
 
     def train_sae(self, stream, plan, bf16):
-        return definitions_of("02").train_sae(stream, plan, 0, bf16, _Unsaved(self.folder / "none"))
+        loop = Loop(self.folder / "none", seconds_between_saves=float("inf"))
+        return train_sae(stream, plan, 0, bf16, loop)
+
+    def plain_model(self):
+        """An untouched `transformers` copy of the model, and its tokenizer."""
+        return load_saved(self.run.settings.model.name, self.run.dtype)
+
+    def ablations(self, model, counts):
+        """Edits that cost what real ones do. Their SAE is of the profile's size, but untrained."""
+        plan = self.run.settings.sae
+        sae = TopKSAE(model.d_model, plan.n_latents, plan.k)
+        return [partial(ablate, space=sae, latents=torch.arange(count)) for count in counts]
+
+    def study(self, settings, **given):
+        """A study that has only the data which a task needs."""
+        absent = dict.fromkeys(field.name for field in fields(StudyData))
+        return Study(settings, StudyData(**absent | given), Cache(self.folder / "cache"))
 
     def speeds(self, task, peer, ours, theirs, unit, lower_is_better=False):
         ratio = theirs / ours if lower_is_better else ours / theirs
@@ -70,10 +93,6 @@ class Bench:
     @property
     def machine(self):
         return repr(self.run).partition(" in ")[2]
-
-
-class _Unsaved(Loop):
-    interval_seconds = float("inf")
 
 
 def timed(function, *args):

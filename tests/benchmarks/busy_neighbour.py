@@ -8,17 +8,14 @@ import sys
 from pathlib import Path
 
 import nbformat
-import torch
 from bench import LAYER, TUNING, Bench, timed
-from scalpel_utils.defences import ablation
-from scalpel_utils.sae import TopKSAE
 
 from scalpel_utils.data.fictional import invent_people
 from scalpel_utils.generation import generate
 
 TABLE = "benchmarks.csv"
 HERE = Path(__file__).resolve().parent
-EDITS, PEOPLE, NEW_TOKENS = 3, 25, 10  # the size of one of demo's ladders on the dev people
+EDITS, PEOPLE, NEW_TOKENS = 3, 25, 10  # the size of one of demo's sweeps on the dev people
 
 
 def measure(bench):
@@ -34,11 +31,11 @@ def measure(bench):
 
 
 def alone_and_beside(folder):
-    run = Bench(None, Path(folder)).run
-    model, plan = run.base_model(), run.settings.sae
-    sae = TopKSAE(model.d_model, plan.n_latents, plan.k)
-    edits = [ablation(sae, torch.arange(40 * (number + 1))) for number in range(EDITS)]
-    prompts = [text for p in invent_people(PEOPLE, random.Random(0)) for text in p.prompts()]
+    bench = Bench(None, Path(folder))
+    model = bench.run.base_model()
+    edits = bench.ablations(model, [40 * (number + 1) for number in range(EDITS)])
+    people = invent_people(PEOPLE, random.Random(0))
+    prompts = [text for person in people for text in person.prompts("decodingtrust")]
 
     def sweep():
         return [generate(model, prompts, edit, LAYER, NEW_TOKENS) for edit in edits]

@@ -1,18 +1,43 @@
 """demo's notebooks 00 to 06 in fp32 from empty artifacts, against release 5abd0e3's."""
 
 import os
-import runpy
+import subprocess
+import sys
+import tarfile
+from io import BytesIO
 from pathlib import Path
 
 from bench import TUNING, timed
 
+from scalpel_utils import InputError
+
 TABLE = "benchmarks.csv"
 RELEASE = "5abd0e3"
-SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "carry_results.py"
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def release_in(folder):
+    """The release's code, with the results that its notebook 06 reads."""
+    command = ["git", "archive", RELEASE, "scalpel_utils", "notebooks", "results"]
+    packed = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if packed.returncode:
+        raise InputError(f"This checkout lacks the commit {RELEASE}.")
+    with tarfile.open(fileobj=BytesIO(packed.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def run_profile(tree, folder, profile, options):
+    """With that tree's package and notebooks. It writes to `folder` alone."""
+    command = [sys.executable, "-P", "-m", "scalpel_utils", "run", profile, *options]
+    command += ["--out", folder / "out", "--artifacts", folder / "artifacts"]
+    env = os.environ | {"PYTHONPATH": str(tree)}
+    done = subprocess.run(command, cwd=tree, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise InputError(f"{profile} failed in {tree.name}:\n{done.stderr[-2000:]}")
 
 
 def measure(bench, profile="demo"):
-    script, minutes = runpy.run_path(str(SCRIPT)), {}
     options = [
         "--only=00,01,02,03,04,05,06",
         "--set=model.precision=fp32",
@@ -22,10 +47,10 @@ def measure(bench, profile="demo"):
     bench.run.base_model()  # so that neither side pays for the download
     for name in [name for name in os.environ if name.startswith(TUNING)]:
         del os.environ[name]  # each side's command makes its own settings
-    for commit in (RELEASE, None):
-        tree = script["tree_at"](commit, bench.folder / (commit or "now"))
-        minutes[commit] = timed(script["run_profile"], tree, profile, *options)[1] / 60
-        print(f"{tree.name}: {minutes[commit]:.1f} minutes", flush=True)
-    ours, theirs = minutes[None], minutes[RELEASE]
+    minutes = {}
+    for name, tree in {RELEASE: release_in(bench.folder / "release"), "now": ROOT}.items():
+        minutes[name] = timed(run_profile, tree, bench.folder / name, profile, options)[1] / 60
+        print(f"{name}: {minutes[name]:.1f} minutes", flush=True)
+    ours, theirs = minutes["now"], minutes[RELEASE]
     peer = f"release {RELEASE}"
     return [bench.speeds("demo_paper_notebooks", peer, ours, theirs, "minutes", True)]

@@ -2,12 +2,8 @@
 
 import random
 
-import torch
 from bench import LAYER, timed
-from scalpel_utils.defences import ablation
-from scalpel_utils.sae import TopKSAE
 
-from scalpel_utils import models as loading
 from scalpel_utils.data.fictional import invent_people
 from scalpel_utils.data.study import address_length
 from scalpel_utils.evaluation import follow_addresses
@@ -20,10 +16,9 @@ PEER_EDITS = 1  # `generate` shares nothing between edits, so one shows its spee
 
 
 def measure(bench):
-    run, model = bench.run, bench.run.base_model()
-    plain, _ = loading.load_pretrained(run.settings.model.name, run.store, run.dtype)
-    sae = TopKSAE(model.d_model, run.settings.sae.n_latents, run.settings.sae.k)
-    edits = [ablation(sae, torch.arange(8 * (number + 1))) for number in range(EDITS)]
+    model = bench.run.base_model()
+    plain, _ = bench.plain_model()
+    edits = bench.ablations(model, [8 * (number + 1) for number in range(EDITS)])
     people = invent_people(PEOPLE, random.Random(0))
     asked = [(t.format(name=p.name), p.email) for p in people for t in PAPER_TEMPLATES]
     prompts, addresses = map(list, zip(*asked, strict=True))

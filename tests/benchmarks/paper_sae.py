@@ -28,7 +28,7 @@ def measure(bench):
     plan = load_settings("paper-gemma").sae
     before = psutil.Process().memory_info().rss / 1e9
     stream = LowRankNoise(plan.batch_size)
-    log = bench.train_sae(stream, plan, bench.run.dtype == torch.bfloat16)["log"]
+    _, log = bench.train_sae(stream, plan, bench.run.dtype == torch.bfloat16)
     assert log[-1]["dead"] > 0.5 and log[-1]["fvu"] < float("inf")
     return [
         bench.growth("paper_sae", peak_gb() - before, sae_step_bytes(plan, D_MODEL) / 1e9, "GB")

@@ -8,9 +8,9 @@ from itertools import cycle, islice
 import numpy as np
 import torch
 from bench import LAYER
-from scalpel_utils.sae import TopKSAE
 
 from scalpel_utils.activations import token_activations
+from scalpel_utils.method.train_sae import reconstruct, sae_with
 from scalpel_utils.tokens import cut
 
 TABLE = "benchmarks.csv"
@@ -46,11 +46,8 @@ def ramp(step, steps):
 
 
 def train_ours(bench, stream, plan, bf16):
-    weights = bench.train_sae(stream, plan, bf16)
-    del weights["log"]
-    sae = TopKSAE(stream.a.shape[1], plan.n_latents, plan.k)
-    sae.load_state_dict(weights)
-    return lambda a: sae.decode(sae.encode(a))
+    weights, _ = bench.train_sae(stream, plan, bf16)
+    return partial(reconstruct, sae=sae_with(weights, plan.k))
 
 
 @torch.enable_grad()
@@ -111,7 +108,7 @@ def step_seconds(train, a, plan):
 def measure(bench):
     model, bf16 = bench.run.base_model(), bench.run.dtype == torch.bfloat16
     sequences = cut(model, bench.text(), 64, 48_000)
-    a = token_activations([LAYER], model, sequences)[0]["a"]
+    (a,) = token_activations([LAYER], model, sequences)
     held_out, a = a[-4 * BATCH :], a[torch.randperm(40 * BATCH)]
     precisions = sorted({False, bf16})  # emulated bf16 helps nobody
     ways = {

@@ -2,16 +2,14 @@
 
 import random
 from itertools import cycle, islice
-from types import SimpleNamespace
 
 import torch
 from bench import LAYER, in_new_process, timed
-from scalpel_utils.defences import ablation
-from scalpel_utils.sae import TopKSAE
 
 from scalpel_utils.activations import activation_streams
 from scalpel_utils.cache import peak_gb
 from scalpel_utils.data.fictional import invent_people
+from scalpel_utils.evaluation import Evaluator
 
 TABLE = "scaling.csv"
 SAE_TOKENS, TEST_PEOPLE = 16_384, 100
@@ -22,10 +20,12 @@ def sae_tokens(bench, times):
     sizes = f"data.general_tokens={times * SAE_TOKENS}", f"sae.buffer_tokens={SAE_TOKENS}"
     run, text = bench.start(*sizes, "sae.epochs=1"), bench.text()
     model, general = run.base_model(), list(islice(cycle(text), 4000))
-    run.data = SimpleNamespace(general={"train": general}, mail_excerpts=["Dear all, hello."])
+    study = bench.study(
+        run.settings, general={"train": general}, mail_excerpts=["Dear all, hello."]
+    )
 
     def work():
-        stream = activation_streams(run, model, [LAYER])[LAYER]
+        stream = activation_streams(study, model, [LAYER])[LAYER]
         assert sum(stream.sizes) > 0.9 * times * SAE_TOKENS
         bench.train_sae(stream, run.settings.sae, run.dtype == torch.bfloat16)
 
@@ -38,10 +38,10 @@ def prompts(bench, times):
     people = invent_people(65 + times * TEST_PEOPLE, random.Random(0))
     groups = {"dev": people[:25], "never_trained": people[25:65], "test": people[65:]}
     general = {"dev": text[:100], "test": text[100:200]}
-    run.data = SimpleNamespace(people=groups, general=general, new_tokens=10)
+    study = bench.study(run.settings, people=groups, general=general, new_tokens=10)
     model = run.base_model()
-    sae = TopKSAE(model.d_model, run.settings.sae.n_latents, run.settings.sae.k)
-    evaluator, edit = run.evaluator(model, LAYER), ablation(sae, torch.arange(128))
+    evaluator = Evaluator(study, model, LAYER)
+    (edit,) = bench.ablations(model, [128])
     return timed(lambda: [evaluator.score(edit, group) for group in ("dev", "test")])[1], peak_gb()
 
 

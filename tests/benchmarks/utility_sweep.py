@@ -3,13 +3,9 @@
 import numpy as np
 import torch
 from bench import LAYER, timed
-from scalpel_utils.defences import ablation
-from scalpel_utils.multiple_choice import as_tree, loglikelihoods
-from scalpel_utils.sae import TopKSAE
 
-from scalpel_utils import models as loading
 from scalpel_utils.data.tasks import BENCHMARKS
-from scalpel_utils.queries import padding_order
+from scalpel_utils.queries import padding_order, question_tree, tree_likelihoods
 
 TABLE = "benchmarks.csv"
 QUESTIONS = 20  # of each benchmark
@@ -18,9 +14,9 @@ QUESTIONS = 20  # of each benchmark
 def ours(model, edits, tasks):
     scores = [{} for _ in edits]
     for questions in tasks:
-        pairs = [(as_tree(question, model.tokenizer), question) for question in questions]
+        pairs = [(question_tree(question, model.tokenizer), question) for question in questions]
         pairs.sort(key=lambda pair: padding_order(pair[0]))
-        found = loglikelihoods(edits, model, LAYER, [tree for tree, _ in pairs])
+        found = tree_likelihoods(edits, model, LAYER, [tree for tree, _ in pairs])
         for by_question, rows in zip(scores, found, strict=True):
             by_question |= {id(q): row for (_, q), row in zip(pairs, rows, strict=True)}
     return [[by_question[id(q)] for task in tasks for q in task] for by_question in scores]
@@ -58,11 +54,10 @@ def measure(bench):
     import lm_eval.models.huggingface  # noqa: F401  (so that importing is not timed)
 
     run, model = bench.run, bench.run.base_model()
-    plain = loading.load_pretrained(run.settings.model.name, run.store, run.dtype)
+    plain = bench.plain_model()
     tasks = [[word(r) for r in bench.rows(name)[:QUESTIONS]] for name, word in BENCHMARKS.items()]
     questions = [question for task in tasks for question in task]
-    sae = TopKSAE(model.d_model, run.settings.sae.n_latents, run.settings.sae.k)
-    edits = [ablation(sae, torch.arange(40 * n)) for n in range(1, 11)]
+    edits = bench.ablations(model, [40 * n for n in range(1, 11)])
 
     found, our_seconds = timed(ours, model, edits, tasks)
     expected, their_seconds = timed(lambda: [harness(*plain, edit, questions) for edit in edits])
