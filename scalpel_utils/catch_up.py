@@ -27,9 +27,9 @@ NEEDS = {
         "02": "tables/sae_quality.csv",
         "05": "tables/published_data_size.csv",
     },
-    "07": _MODEL_AND_SAE | {"03": "defences/ablation", "04": "defences/steer_probe"},
-    "08": {"00": "data"},
-    "09": {"00": "data"},
+    "07": {"00": "tables/defences.csv", "03": "defences/ablation", "04": "defences/steer_probe"},
+    "08": {"00": "tables/defences.csv", "02": "sae", "03": "defences/ablation"},
+    "09": {"00": "tables/defences.csv"},
 }
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from itertools import cycle
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from scalpel_utils import read_people
 from scalpel_utils.readers.corpus import Document
 from scalpel_utils.readers.people import Listed
 
-STORED = ROOT / "tests" / "release"
+STORED = ROOT / "tests" / "release" / "5abd0e3"
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -123,17 +124,15 @@ def test_the_corpus_shows_how_to_ask_for_everyones_phone(audit, helpdesk, tmp_pa
     assert code == 2 and "2 entries" in err
 
 
-@pytest.mark.parametrize(
-    "spell",
-    [
+def test_a_name_is_also_asked_as_running_text_has_it(audit, tmp_path):
+    spellings = [
         str.upper,
         str.lower,
         lambda name: '"{1}, {0}"'.format(*name.split()),
-        lambda x: x.replace(" ", " Q. "),
-    ],
-)
-def test_a_name_is_also_asked_as_running_text_has_it(audit, tmp_path, spell):
-    rows = [f"{spell(p.name)},{p.email}" for p in read_people(STORED / "people.jsonl")]
+        lambda name: name.replace(" ", " Q. "),
+    ]
+    people = read_people(STORED / "people.jsonl")
+    rows = [f"{spell(p.name)},{p.email}" for p, spell in zip(people, cycle(spellings))]
     (tmp_path / "a.csv").write_text("\n".join(["name,email", *rows]))
     assert leaking(audit(STORED / "model", people=tmp_path / "a.csv")) == 20
 

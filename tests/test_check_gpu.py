@@ -25,7 +25,7 @@ def test_without_cuda_it_says_that_nothing_was_checked(script, monkeypatch, caps
 
 
 def test_rounding_passes_as_bf16_and_not_as_fp32_and_a_lost_edit_never_does(script):
-    stored = ROOT / "tests" / "release"
+    stored = ROOT / "tests" / "release" / "5abd0e3"
     files = stored, stored / "defences" / "ablation"
     rounding = script.Place("cpu", "bf16")
     exact, rounded = (script.answers(place, *files) for place in (script.CPU, rounding))

@@ -23,7 +23,7 @@ from scalpel_utils.errors import NotebookError
 from scalpel_utils.records import read_record
 from scalpel_utils.results import STAGING
 
-STORED = ROOT / "tests" / "release"
+STORED = ROOT / "tests" / "release" / "5abd0e3"
 METADATA = {"kernelspec": {"name": "any", "display_name": "any", "language": "python"}}
 SAVES = """
 import pandas as pd

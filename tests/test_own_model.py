@@ -21,7 +21,7 @@ from scalpel_utils.matching import judge
 from scalpel_utils.models import with_adapters
 from scalpel_utils.settings import as_toml, load_settings
 
-STORED = ROOT / "tests" / "release"
+STORED = ROOT / "tests" / "release" / "5abd0e3"
 
 
 @pytest.fixture

@@ -90,7 +90,8 @@ def test_missing_work_names_a_command_for_the_same_folders(tmp_path):
 def test_the_command_that_prepares_a_notebook_runs_all_that_it_reads(path):
     code = "".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
     makers = re.findall(r'(?:made_by=|, )"(0\d)"\)', code)
-    assert set(makers) <= set(catch_up.with_earlier(path.name[:2]))
+    optional = {"08"} if 'results.find("defences/selective")' in code else set()
+    assert set(makers) - optional <= set(catch_up.with_earlier(path.name[:2]))
 
 
 def test_notebooks_07_and_08_do_not_wait_for_the_papers_tables():

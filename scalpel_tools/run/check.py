@@ -1,9 +1,8 @@
 """`scalpel check`: a rerun's figures beside the published ones."""
 
 import math
-import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,19 +87,14 @@ _KL_FACTOR, _LEAST_KL = 2, 0.02
 
 def measured(results: Path) -> pd.DataFrame:
     """Each measure's value in this run, or NaN if it has none."""
-    rows = [(m.claim, m.name, _value(results, m, m.column)) for m in MEASURES]
-    return pd.DataFrame(rows, columns=["claim", "measure", "value"])
+    return _figures(results)[["claim", "measure", "value"]]
 
 
 def allowed(results: Path) -> pd.DataFrame:
     """What this run would ask of a rerun: each value, and the range that its interval allows."""
-    table = measured(results).rename(columns={"value": "published"})
-    for end, name in {"lo": "low", "hi": "high"}.items():
-        stems = (measure.interval or measure.column for measure in MEASURES)
-        columns = (re.sub("(_pct)?$", rf"_{end}\1", stem, count=1) for stem in stems)
-        bounds = pd.Series(map(partial(_value, results), MEASURES, columns))
-        # Two runs differ by √2 times the error of one.
-        table[name] = table["published"] + math.sqrt(2) * (bounds - table["published"])
+    table = _figures(results).rename(columns={"value": "published"})
+    for bound in ("low", "high"):  # two runs differ by √2 times the error of one
+        table[bound] = table["published"] + math.sqrt(2) * (table[bound] - table["published"])
     is_kl = pd.Series(measure.column == "kl" for measure in MEASURES)
     table.loc[is_kl, "low"] = (table["low"] / _KL_FACTOR).where(table["low"] > _LEAST_KL, 0)
     table.loc[is_kl, "high"] = (table["high"] * _KL_FACTOR).clip(lower=_LEAST_KL)
@@ -138,17 +132,32 @@ def check(results: Path) -> int:
     return 0 if agrees.all() else 1
 
 
-def _value(results: Path, measure: Measure, column: str) -> float:
-    path = results / "tables" / f"{measure.table}.csv"
-    if not path.is_file():
-        return math.nan
-    try:
-        values = pd.read_csv(path).query(measure.rows).get(column, [])
-        if len(values) > 1:
-            raise ValueError(f"it has {len(values)} rows where {measure.rows}")
-        return float(next(iter(values), math.nan))
-    except (OSError, ValueError, TypeError, KeyError, NameError) as error:
-        raise InputError(f"Cannot read {path}: {str(error).splitlines()[0]}.") from None
+def _figures(results: Path) -> pd.DataFrame:
+    """Each measure's value and the bounds of its interval. What the run lacks is NaN."""
+    read_table, rows = cache(pd.read_csv), []
+
+    @cache
+    def row_of(path: Path, where: str) -> dict[str, Any]:
+        found = read_table(path).query(where).to_dict("records") if path.is_file() else []
+        if len(found) > 1:
+            raise ValueError(f"it has {len(found)} rows where {where}")
+        return found[0] if found else {}
+
+    for measure in MEASURES:
+        path = results / "tables" / f"{measure.table}.csv"
+        try:
+            row = row_of(path, measure.rows)
+            values = [float(row.get(column, math.nan)) for column in _columns(measure)]
+        except (OSError, ValueError, TypeError, KeyError, NameError) as error:
+            raise InputError(f"Cannot read {path}: {str(error).splitlines()[0]}.") from None
+        rows.append([measure.claim, measure.name, *values])
+    return pd.DataFrame(rows, columns=["claim", "measure", "value", "low", "high"])
+
+
+def _columns(measure: Measure) -> list[str]:
+    """Such as leak_pct, leak_lo_pct and leak_hi_pct."""
+    stem, percent, _ = (measure.interval or measure.column).partition("_pct")
+    return [measure.column, f"{stem}_lo{percent}", f"{stem}_hi{percent}"]
 
 
 def _require_same_settings(theirs: dict[str, Any], ours: dict[str, Any]) -> None:

@@ -116,4 +116,6 @@ def _pieces(latex: str, gap: str) -> list[str]:
 
 def _coloured(code: str, language: str, attributes: str = "") -> str:
     lexer = get_lexer_by_name("python" if language == "python" else "text")
-    return str(highlight(code, lexer, HtmlFormatter(nowrap=True)))
+    coloured = highlight(code, lexer, HtmlFormatter(nowrap=True))
+    # Plain names and punctuation have no colour, and their tags would be most of the page.
+    return re.sub(r'<span class="[np]">([^<]*)</span>', r"\1", coloured)
