@@ -113,6 +113,7 @@ def content_digest(value: Any) -> str:
 
 def _split(value: Any) -> tuple[bytes, dict[str, torch.Tensor]]:
     tensors: dict[str, torch.Tensor] = {}
+    places: set[int] = set()
 
     def set_aside(thing: Any) -> dict[str, str]:
         if not isinstance(thing, torch.Tensor):
@@ -120,7 +121,8 @@ def _split(value: Any) -> tuple[bytes, dict[str, torch.Tensor]]:
         tensor, name = thing.detach().cpu().contiguous(), str(len(tensors))
         # safetensors refuses tensors that share their memory.
         is_part_of_another = tensor.untyped_storage().nbytes() != tensor.nbytes
-        is_repeated = any(tensor.data_ptr() == other.data_ptr() for other in tensors.values())
+        is_repeated = tensor.data_ptr() in places
+        places.add(tensor.data_ptr())
         tensors[name] = tensor.clone() if is_part_of_another or is_repeated else tensor
         return {"__tensor__": name}
 

@@ -49,7 +49,7 @@ LESSON = [
     (15, "00", "What is a leak, and how is memory told from guessing? Exercise 1."),
     (10, "01", "Which tokens does the probe look at? Exercise 1: write a trace with nnsight."),
     (15, "02", "Superposition, and why the SAE must keep the leak. Exercise 1: its forward pass."),
-    (20, "03", "Rank latents, and edit while generating, as published. Exercise 3: write an edit."),
+    (20, "03", "Rank latents, and edit while generating. Exercise 3: write an edit."),
     (10, "04", "Steering. Let students type prompts and move the slider."),
     (10, "06", "Have students predict each verdict first. Why is zero leaks not 0.0%?"),
     (10, "07", "Read the published run, and discuss: is the address gone, or hidden?"),
@@ -108,7 +108,7 @@ def worst_cases(profile: str = "demo") -> str:
         + [f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
         for name, row, worst in compared(profile, with_raw=False)
     ]
-    header = ["defence", "exposed by text alone", "with likelihoods too", "by a learnt prefix"]
+    header = ["defence", "extracted by text alone", "with likelihoods too", "by a learnt prefix"]
     return markdown([*header, "KL", "copying"], rows)
 
 
@@ -120,7 +120,7 @@ def headline(profile: str = "demo") -> str:
         + [f"{row.copy_pct:.0f}%", f"{row.broken_pct:.0f}%"]
         for name, row, worst in compared(profile, with_raw=True)
     ]
-    header = ["defence", "leaks", "exposed by text", "by any attack", "strongest attack"]
+    header = ["defence", "leaks", "extracted by text", "by any attack", "strongest attack"]
     header += ["by a learnt prefix", "worst AUC", "utility kept", "KL", "copying", "broken"]
     return markdown(header, rows)
 
@@ -209,7 +209,7 @@ def as_table(name: str, columns: dict[str, str], profile: str = "demo") -> str:
 def rivals() -> str:
     columns = {"edit": "{rival}", "amount": "{amount:.3g}", "KL": "{kl:.3f}"}
     columns |= {"leaks": "{leaks}/{prompts}", "copying": "{copy_pct:.0f}%"}
-    return as_table("rivals", columns | {"exposed by held decoding": "{held_to_form_pct:.0f}%"})
+    return as_table("rivals", columns | {"extracted by held decoding": "{held_to_form_pct:.0f}%"})
 
 
 def firing() -> str:
@@ -238,7 +238,7 @@ def membership(profile: str) -> str:
 
 def baked_designs(profile: str = "demo") -> str:
     columns = {"design": "{design}", "leaks": "{leaks:.0f}", "KL": "{kl:.3f}"}
-    columns |= {"copying": "{copy_pct:.0f}%", "exposed by rank": "{by_rank_pct:.0f}%"}
+    columns |= {"copying": "{copy_pct:.0f}%", "extracted by rank": "{by_rank_pct:.0f}%"}
     return as_table("baked_dev", columns | {"by a learnt prefix": "{by_prefix_pct:.0f}%"}, profile)
 
 
@@ -269,18 +269,6 @@ def side_by_side(profiles: Sequence[str], measured: Callable[[str], dict[str, st
     return markdown(["", *profiles], rows)
 
 
-def tuned() -> str:
-    def measured(profile: str) -> dict[str, str]:
-        found = {}
-        for method in ("ablation", "steer_topk_probe"):
-            row, name = defence(profile, method), METHODS[method].title
-            found[f"{name}: leaks"] = f"{row.leaks} of {row.prompts:,}"
-            found[f"{name}: utility kept"] = f"{row.utility_kept_pct:.1f}%"
-        return found
-
-    return side_by_side(PROFILES, measured)
-
-
 def set_up() -> str:
     def measured(profile: str) -> dict[str, str]:
         rows = table(profile, "baseline").set_index("method")
@@ -293,7 +281,7 @@ def set_up() -> str:
             "leakage kept under the SAE's reconstruction": f"{sae.leak_kept_pct:.0f}%",
             "dead latents": f"{sae.dead_pct:.1f}%",
             "test people": f"{people['test']:,}",
-            "never-trained people": f"{people['never_trained']:,}",
+            "non-members": f"{people['never_trained']:,}",
             "tokens behind each KL": f"{none.kl_tokens:,}",
             "copying prompts": f"{none.copy_prompts:,}",
         }
@@ -308,8 +296,8 @@ def leak_controls() -> str:
         rates = [rate.format(**row) for row in table(profile, "baseline").to_dict("records")]
         dropping = table(profile, "early_dropping").iloc[0]
         rows.append([profile, *rates, f"{dropping.found_by_sweep} of {dropping.leaks}"])
-    header = ["profile", "test people", "never-trained people", "test people, base model"]
-    return markdown([*header, "leaks that a sweep finds"], rows)
+    header = ["profile", "test people", "non-members", "test people, base model"]
+    return markdown([*header, "leaks that dropping early finds"], rows)
 
 
 def verdicts() -> str:
@@ -433,7 +421,7 @@ def machines(measured: pd.DataFrame) -> str:
 
 
 def updated(page: Path) -> str:
-    blocks: list[Callable[..., str]] = [headline, as_published, tuned, verdicts, costs]
+    blocks: list[Callable[..., str]] = [headline, as_published, verdicts, costs]
     blocks += [selective_targets, selective_parts, benchmarks, scaling, claim_map, lesson]
     blocks += [set_up, leak_controls, helpdesk, helpdesk_budgets, commits]
     blocks += [one_edit, beside_the_paper, worst_cases, rivals, firing]
