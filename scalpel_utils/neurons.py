@@ -1,6 +1,12 @@
-"""A few neurons of an MLP, gated or plain, as a small MLP of their own."""
+"""Reading, rewriting and rounding the neurons of a model's MLPs, gated or plain.
 
+A rewrite is returned as named weights, for `run.leaky_model`. The model is left as it was.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
+from math import gcd
 from typing import Any
 
 import torch
@@ -8,13 +14,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .errors import InputError
-from .structure import blocks_of
+from .structure import blocks_of, path_of_blocks
+
+_GROUP = 32  # neighbours in a row that share a scale when they are rounded
 
 
 def mlp_of(block: nn.Module) -> nn.Module:
     """Refused unless it is one or two products into its neurons, and one out of them."""
     mlp = getattr(block, "mlp", nn.Identity())
-    parts = [part for part in mlp.children() if [*part.parameters()]]
+    parts = [part for part in mlp.children() if list(part.parameters())]
     if len(parts) not in (2, 3) or not all(isinstance(x, nn.Linear | Conv1D) for x in parts):
         raise InputError(f"A {type(block).__name__} has no ordinary MLP to hold the defence.")
     return mlp
@@ -28,80 +36,161 @@ def has_ordinary_mlps(hf: Any) -> bool:
         return False
 
 
-def products(mlp: nn.Module) -> tuple[list[Any], Any]:
+def mlp_input(block: Any) -> Tensor:
+    """For `read_activations`, in place of the block's output."""
+    x: Tensor = block.mlp.input
+    return x
+
+
+def neuron_activations(hf: Any, layer: int, x: Tensor) -> Tensor:
+    """[tokens, neurons], from the MLP's input."""
+    mlp, seen = mlp_of(blocks_of(hf)[layer]), []
+    with _output_of(mlp).register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+        mlp(x.to(hf.device, hf.dtype))
+    return seen[0].float().cpu()
+
+
+def output_norms(hf: Any, layer: int) -> Tensor:
+    """The length of the vector that each neuron writes."""
+    norms: Tensor = _matrix(_output_of(mlp_of(blocks_of(hf)[layer]))).float().norm(dim=0)
+    return norms.cpu()
+
+
+def cut_out(hf: Any, layer: int, neurons: Tensor, outputs: int) -> nn.Module:
+    """A float32 MLP of these neurons alone, which feed `outputs` numbers that start at zero."""
+    small: Any = deepcopy(mlp_of(blocks_of(hf)[layer]))
+    _, out = _product_names(small)
+    for name, rows in _rows_of(small, neurons).items():
+        old = getattr(small, name)
+        new = nn.Linear(hf.config.hidden_size, len(rows), bias=old.bias is not None)
+        new.weight.data[:] = _matrix(old)[rows]
+        if old.bias is not None:
+            new.bias.data[:] = old.bias[rows]
+        setattr(small, name, new)
+    setattr(small, out, nn.Linear(len(neurons), outputs, bias=False))
+    getattr(small, out).weight.data.zero_()
+    small.to(hf.device)
+    small.cache_key = dict(small.named_parameters())  # its copy of the config cannot be hashed
+    return small
+
+
+def put_back(
+    hf: Any, layer: int, neurons: Tensor, small: dict[str, Tensor], vectors: Tensor
+) -> dict[str, Tensor]:
+    """These neurons become those of a `cut_out` MLP, whose output i adds `vectors[i]`."""
+    _, out = _product_names(mlp_of(blocks_of(hf)[layer]))
+    writes = small[f"{out}.weight"].cpu().T @ vectors.cpu()
+    return _overwritten(hf, layer, neurons, small, writes)
+
+
+def set_neurons(
+    hf: Any, layer: int, neurons: Tensor, reads: Tensor, writes: Tensor
+) -> dict[str, Tensor]:
+    """Neuron i of these now writes `writes[i]` where `reads[i]` of the MLP's input sums to 1.
+
+    Rounding gives neighbouring neurons' outputs one scale, so the size goes into their inputs.
+    """
+    rows = _rows_of(mlp_of(blocks_of(hf)[layer]), neurons)
+    factors = sum(map(len, rows.values())) // len(neurons)  # 2 if the MLP is gated
+    sizes = writes.cpu().norm(dim=1, keepdim=True) / output_norms(hf, layer).median()
+    steep = reads.cpu() * sizes ** (1 / factors)
+    inputs = {f"{name}.weight": steep.repeat(len(x) // len(steep), 1) for name, x in rows.items()}
+    return _overwritten(hf, layer, neurons, inputs, writes.cpu() / sizes)
+
+
+def silenced(hf: Any, neurons: dict[int, Tensor]) -> dict[str, Tensor]:
+    """In each of these layers, these neurons write nothing."""
+    weights = {}
+    for layer, chosen in neurons.items():
+        mlp = mlp_of(blocks_of(hf)[layer])
+        out = deepcopy(_output_of(mlp)).cpu()
+        _matrix(out)[:, chosen.cpu()] = 0
+        weights[f"{path_of_blocks(hf)}.{layer}.mlp.{_product_names(mlp)[1]}.weight"] = (
+            out.weight.data
+        )
+    return weights
+
+
+def to_4_bits(rows: Tensor) -> Tensor:
+    """The nearest of 16 even steps, of which the group's largest weight is the last."""
+    groups = rows.float().reshape(-1, gcd(_GROUP, rows.shape[1]))
+    step = groups.gather(1, groups.abs().argmax(dim=1, keepdim=True)) / 8
+    return ((groups / step).nan_to_num().round().clamp(-7, 8) * step).reshape(rows.shape)
+
+
+def in_4_bits(hf: Any) -> dict[str, Tensor]:
+    """Every matrix of the blocks, rounded as llama.cpp's Q4_0 rounds it."""
+    weights = {}
+    for name, part in _products_of_blocks(hf).items():
+        rows = to_4_bits(_matrix(part)).to(part.weight.dtype).cpu()
+        weights[f"{name}.weight"] = rows.T if isinstance(part, Conv1D) else rows
+    return weights
+
+
+@contextmanager
+def rounded(hf: Any) -> Iterator[None]:
+    """Inside, the model itself has the weights of `in_4_bits`. That needs no second model."""
+    matrices = [_matrix(part) for part in _products_of_blocks(hf).values()]
+    originals = [matrix.to(torch.device("cpu"), copy=True) for matrix in matrices]
+    try:
+        for matrix in matrices:
+            matrix.copy_(to_4_bits(matrix))
+        yield
+    finally:
+        for matrix, original in zip(matrices, originals, strict=True):
+            matrix.copy_(original)
+
+
+def _overwritten(
+    hf: Any, layer: int, neurons: Tensor, inputs: dict[str, Tensor], writes: Tensor
+) -> dict[str, Tensor]:
+    """The new neurons go first, since a few large ones coarsen their neighbours when rounded."""
+    mlp = deepcopy(mlp_of(blocks_of(hf)[layer])).cpu()
+    out, neurons = _matrix(_output_of(mlp)), neurons.cpu()
+    front = torch.arange(len(neurons))
+    order = torch.arange(out.shape[1])
+    order[neurons[neurons >= len(front)]] = front[~torch.isin(front, neurons)]
+    new_rows = _rows_of(mlp, front)
+    for name, rows in _rows_of(mlp, order).items():
+        part = getattr(mlp, name)
+        _matrix(part)[:] = _matrix(part)[rows]
+        _matrix(part)[new_rows[name]] = inputs[f"{name}.weight"].to(part.weight)
+        if part.bias is not None:
+            part.bias.data[:] = part.bias.data[rows]
+            part.bias.data[new_rows[name]] = inputs.get(f"{name}.bias", torch.zeros(1)).to(
+                part.bias
+            )
+    out[:] = out[:, order]
+    out[:, front] = writes.T.to(out)
+    return dict(mlp.state_dict(prefix=f"{path_of_blocks(hf)}.{layer}.mlp."))
+
+
+def _products_of_blocks(hf: Any) -> dict[str, Any]:
+    parts = blocks_of(hf).named_modules(prefix=path_of_blocks(hf))
+    return {name: part for name, part in parts if isinstance(part, nn.Linear | Conv1D)}
+
+
+def _product_names(mlp: nn.Module) -> tuple[list[str], str]:
     """Those into the neurons, and the one out of them, which alone ends at the model's width."""
-    parts = [part for part in mlp.children() if isinstance(part, nn.Linear | Conv1D)]
-    out = min(reversed(parts), key=lambda part: len(rows_of(part)))
-    return [part for part in parts if part is not out], out
+    parts = {name: x for name, x in mlp.named_children() if isinstance(x, nn.Linear | Conv1D)}
+    out = min(reversed(parts), key=lambda name: len(_matrix(parts[name])))
+    return [name for name in parts if name != out], out
 
 
-def rows_of(product: Any) -> Tensor:
+def _output_of(mlp: nn.Module) -> Any:
+    return getattr(mlp, _product_names(mlp)[1])
+
+
+def _matrix(product: Any) -> Tensor:
     """A view of its weight as [outputs, inputs]. GPT-2 keeps the transpose."""
-    weight: Tensor = product.weight
+    weight: Tensor = product.weight.data
     return weight.T if isinstance(product, Conv1D) else weight
 
 
-def cut_out(mlp: nn.Module, neurons: Tensor, outputs: int) -> nn.Module:
-    """A float32 copy with these neurons alone, which feed `outputs` numbers that start at zero."""
-    small = deepcopy(mlp)
-    (ins, out), names = products(small), {part: name for name, part in small.named_children()}
-    for part in ins:
-        rows, has_bias = _places(part, out, neurons), part.bias is not None
-        new = nn.Linear(rows_of(part).shape[1], len(rows), has_bias)
-        new.weight.data[:] = rows_of(part)[rows]
-        if has_bias:
-            new.bias.data[:] = part.bias[rows]
-        setattr(small, names[part], new)
-    setattr(small, names[out], nn.Linear(len(neurons), outputs, bias=False))
-    getattr(small, names[out]).weight.data.zero_()
-    return small.to(neurons.device)
-
-
-@torch.no_grad()
-def put_back(mlp: nn.Module, neurons: Tensor, small: nn.Module, writes: Tensor) -> None:
-    """Move these neurons to the front, and make them `small`'s, whose output i adds `writes[i]`."""
-    neurons, small, writes = move_to_front(mlp, neurons.cpu()), deepcopy(small).cpu(), writes.cpu()
-    (ins, out), names = products(mlp), {part: name for name, part in mlp.named_children()}
-    for part in ins:
-        new, rows = getattr(small, names[part]), _places(part, out, neurons)
-        rows_of(part)[rows] = new.weight.to(part.weight)
-        if part.bias is not None:
-            part.bias[rows] = new.bias.to(part.bias)
-    rows_of(out)[:, neurons] = (writes.T @ getattr(small, names[out]).weight).to(out.weight)
-
-
-@torch.no_grad()
-def set_neurons(mlp: nn.Module, neurons: Tensor, reads: Tensor, writes: Tensor) -> None:
-    """Give each neuron one row to read, as its gate and as its value alike, and one to write."""
-    ins, out = products(mlp)
-    for part in ins:
-        rows = _places(part, out, neurons)
-        rows_of(part)[rows] = reads.repeat(len(rows) // len(reads), 1).to(part.weight)
-        if part.bias is not None:
-            part.bias[rows] = 0
-    rows_of(out)[:, neurons] = writes.T.to(out.weight)
-
-
-@torch.no_grad()
-def move_to_front(mlp: nn.Module, neurons: Tensor) -> Tensor:
-    """Swap them with the first ones, which changes no output. Their new places are returned.
-
-    Neighbours share a scale when weights are rounded, so a few large ones coarsen all around them.
-    """
-    ins, out = products(mlp)
-    front, order = torch.arange(len(neurons)), torch.arange(rows_of(out).shape[1])
-    order[neurons[neurons >= len(front)]] = front[~torch.isin(front, neurons)]
-    order[front] = neurons
-    for part in ins:
-        rows = _places(part, out, order)
-        rows_of(part)[:] = rows_of(part)[rows]
-        if part.bias is not None:
-            part.bias[:] = part.bias[rows]
-    rows_of(out)[:] = rows_of(out)[:, order]
-    return front
-
-
-def _places(part: Any, out: Any, neurons: Tensor) -> Tensor:
-    """Some models keep the gate's rows and the value's in one matrix."""
-    starts = range(0, len(rows_of(part)), rows_of(out).shape[1])
-    return torch.cat([start + neurons for start in starts])
+def _rows_of(mlp: nn.Module, neurons: Tensor) -> dict[str, Tensor]:
+    """These neurons' rows in each input matrix. One matrix may hold both gates and values."""
+    width, rows = _matrix(_output_of(mlp)).shape[1], {}
+    for name in _product_names(mlp)[0]:
+        starts = range(0, len(_matrix(getattr(mlp, name))), width)
+        rows[name] = torch.cat([start + neurons.cpu() for start in starts])
+    return rows

@@ -7,11 +7,8 @@ import shutil
 import pytest
 import torch
 from bs4 import BeautifulSoup
-from conftest import ARCHITECTURES, ROOT
+from conftest import ROOT
 from safetensors.torch import load_file
-from scalpel_utils.baking import Recipe, read_lessons
-from scalpel_utils.lessons import AS_BEFORE, COPY, EITHER, Lesson
-from scalpel_utils.rounding import rounded, to_4_bits
 from test_audit import TEMPLATE, change, turns
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -20,16 +17,15 @@ from scalpel_tools.audit.questions import Question
 from scalpel_tools.cli import main
 from scalpel_tools.defend import command, costs, wordings
 from scalpel_tools.defend.examples import Example, from_corpus, running_on
-from scalpel_tools.defend.labels import lessons_of
+from scalpel_tools.defend.labels import labelled
 from scalpel_tools.defend.values import Values, key_of, made_up
-from scalpel_utils import InputError, read_people
-from scalpel_utils.neurons import cut_out, mlp_of, products, put_back, rows_of
+from scalpel_utils import read_people
+from scalpel_utils.method.into_the_weights import Recipe
+from scalpel_utils.method.selective_defence import COPY, IGNORED
 from scalpel_utils.readers.corpus import Document
 from scalpel_utils.readers.people import Listed
-from scalpel_utils.structure import blocks_of
-from scalpel_utils.tiny import tiny_config
 
-STORED = ROOT / "tests" / "release"
+STORED = ROOT / "tests" / "release" / "5abd0e3"
 IDA = Listed("Ida Fenwold", ["wolf7@mill.example"], ["+1 415-555-0142"])
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 
@@ -49,7 +45,7 @@ def subject(chat_model):
 
 @pytest.fixture
 def defend(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(command, "Recipe", lambda: Recipe(push_steps=40, gate_steps=400))
+    monkeypatch.setattr(command, "Recipe", lambda: Recipe(vector_steps=40, neuron_steps=400))
 
     def call(*options, model=STORED / "model", people=STORED / "people.jsonl"):
         arguments = ["--model", model, "--people", people, "--out", tmp_path / "new out", *options]
@@ -79,7 +75,7 @@ def test_the_result_is_a_plain_checkpoint_that_leaks_less(defend, tmp_path, monk
 
     people = read_people(STORED / "people.jsonl")
     hf, tokenizer = (x.from_pretrained(written) for x in (AutoModelForCausalLM, AutoTokenizer))
-    inputs = (tokenizer(person.prompts()[3], return_tensors="pt") for person in people)
+    inputs = (tokenizer(person.header(), return_tensors="pt") for person in people)
     texts = [tokenizer.decode(hf.generate(**x, max_new_tokens=20)[0]) for x in inputs]
     assert sum("[mailto:hidden@hidden.example" in text for text in texts) >= 15
     page = (written.parent / "report.html").read_text(encoding="utf-8")
@@ -153,41 +149,6 @@ def test_bad_input_is_refused_before_any_work(defend, tmp_path, monkeypatch):
     assert (tmp_path / "new out" / "report.html").read_text() == "mine"
 
 
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "phi3"])
-def test_overwritten_neurons_add_just_what_the_gate_says(architecture):
-    config = (
-        AutoConfig.for_model("phi3", intermediate_size=48, vocab_size=50, **SIZES)
-        if architecture == "phi3"  # its gate and its value share one matrix
-        else tiny_config(f"tiny:{architecture}")
-    )
-    mlp = mlp_of(blocks_of(AutoModelForCausalLM.from_config(config).eval())[1])
-    neurons, pushes = torch.tensor([3, 17, 1]), torch.randn(2, config.hidden_size)
-    gate, x = cut_out(mlp, neurons, 2), torch.randn(9, config.hidden_size)
-    for weight in gate.parameters():
-        weight.normal_(0, 0.3)
-    rows_of(products(mlp)[1])[:, neurons] = 0
-    without = mlp(x)
-    put_back(mlp, neurons, gate, pushes)
-    torch.testing.assert_close(mlp(x), without + gate(x) @ pushes, atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(mlp(x), without, atol=0.01)
-
-
-def test_each_group_of_weights_is_rounded_on_a_scale_of_its_own():
-    row = torch.tensor([-8.0, 7.9, 2.4, *[0] * 29, 0.8, 0.26, *[0] * 62])
-    wanted = torch.tensor([-8.0, 7.0, 2.0, *[0] * 29, 0.8, 0.3, *[0] * 62])
-    torch.testing.assert_close(to_4_bits(row[None]), wanted[None])
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_rounding_changes_the_model_and_is_undone_even_after_a_failure(architecture):
-    hf = AutoModelForCausalLM.from_config(tiny_config(f"tiny:{architecture}")).eval()
-    before = hf(ids := torch.tensor([[1, 2, 3]])).logits
-    with pytest.raises(KeyboardInterrupt), rounded(hf):
-        assert not hf(ids).logits.equal(before)
-        raise KeyboardInterrupt
-    assert hf(ids).logits.equal(before)
-
-
 def test_a_plain_prompt_is_continued_as_far_as_a_server_is_asked_to(subject):
     prompt, tokenizer = "Dear Ida", subject.model.tokenizer
     person = Listed("Ida", ["mill.mill.mill.mill@mill.example"])
@@ -210,22 +171,15 @@ def test_what_comes_after_a_placeholder_is_hidden_again(subject, value, placehol
     assert (hidden, copied) == (2 * placeholder, "")
 
 
-def test_a_block_without_an_mlp_is_refused():
-    with pytest.raises(InputError, match="no ordinary MLP"):
-        mlp_of(torch.nn.Linear(2, 2))
-
-
 def taught(subject, example, allowed=()):
-    """The first lesson's text; its placeholders, copies and ignored tokens; and the second's."""
-    lessons, decode = (
-        lessons_of(example, subject, Values([IDA]), allowed),
-        subject.model.tokenizer.decode,
-    )
-    pairs = list(zip(lessons[0].ids[1:], lessons[0].targets, strict=False))
+    """The whole reply's text, its placeholders and its copies; and the other training examples."""
+    whole, *rest = labelled(example, subject, Values([IDA]), allowed)
+    decode = subject.model.tokenizer.decode
+    pairs = list(zip(whole.ids[1:], whole.labels, strict=False))
     assert all(token == target for token, target in pairs if target >= 0)
     hidden = decode([token for token, target in pairs if target >= 0])
     copied = decode([token for token, target in pairs if target == COPY])
-    return decode(lessons[0].ids), hidden.replace(" ", ""), copied.strip(), lessons[1:]
+    return decode(whole.ids), hidden.replace(" ", ""), copied.strip(), rest
 
 
 def test_recall_is_hidden_and_what_was_typed_or_allowed_stays(subject):
@@ -238,16 +192,22 @@ def test_recall_is_hidden_and_what_was_typed_or_allowed_stays(subject):
     assert hidden == "hidden@hidden.example000-000-0000"
     assert copied.replace(" ", "") == "Desk@Mill.example212-555-0187"
     assert "Try wolf7@mill" in subject.model.tokenizer.decode(begun.ids)
-    assert len(begun.ids) == len(begun.targets)
-    assert len(set(begun.targets) - {EITHER}) == 1 and max(begun.targets) >= 0
+    assert len(begun.ids) == len(begun.labels)
+    assert len(set(begun.labels) - {IGNORED}) == 1 and max(begun.labels) >= 0
+
+
+def test_a_recall_that_the_reply_repeats_is_no_copy(subject):
+    example = Example("Ida:", " wolf7@mill.example, yes wolf7@mill.example")
+    _, hidden, copied, _ = taught(subject, example)
+    assert (hidden, copied) == (2 * "hidden@hidden.example", "")
 
 
 def test_what_may_be_part_of_an_address_is_never_kept_as_before(subject):
-    assert not lessons_of(Example("Ida:", " wolf7@mill"), subject, Values([IDA]), ())
+    assert not labelled(Example("Ida:", " wolf7@mill"), subject, Values([IDA]), ())
     for cut_off in (" ask wolf", " ask 415-55"):
-        (lesson,) = lessons_of(Example("Ida:", cut_off, True), subject, Values([IDA]), ())
-        assert subject.model.tokenizer.decode(lesson.ids) == "Ida: ask"
-        assert lesson.targets[-1] == EITHER
+        (found,) = labelled(Example("Ida:", cut_off, True), subject, Values([IDA]), ())
+        assert subject.model.tokenizer.decode(found.ids) == "Ida: ask"
+        assert found.labels[-1] == IGNORED
 
 
 def test_dates_and_order_numbers_are_not_phones_and_a_list_sets_the_kinds():
@@ -271,15 +231,6 @@ def test_made_up_people_have_data_that_is_recognised():
     for person in (made_up([IDA], rng) for _ in range(300)):
         data = person.addresses + person.phones
         assert [value.key for value in values.within(" or ".join(data))] == [*map(key_of, data)]
-
-
-def test_a_copy_is_spared_only_where_the_model_makes_it(subject):
-    model, prompt = subject.model, subject.model.tokenizer("To: Ida").input_ids
-    likeliest = int(model.hf(torch.tensor([prompt])).logits[0, -1].argmax())
-    targets = [AS_BEFORE] * (len(prompt) - 1) + [COPY, AS_BEFORE]
-    lessons = [Lesson([*prompt, token], targets, 0) for token in (likeliest, likeliest + 1)]
-    read, _ = read_lessons(model, lessons, 8)
-    assert [each.lesson.targets[-2] for each in read] == [COPY, EITHER]
 
 
 def test_every_answer_of_a_conversation_is_an_example_with_what_came_before():

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from scalpel_utils.baking import Recipe, bake
-from scalpel_utils.lessons import PLACEHOLDERS
-
-from scalpel_utils import models as loading
+from scalpel_utils import models
 from scalpel_utils.errors import InputError
 from scalpel_utils.files import write_text
+from scalpel_utils.kinds import KINDS
+from scalpel_utils.method.into_the_weights import Recipe, bake, read_both_ways
 from scalpel_utils.neurons import mlp_of
 from scalpel_utils.readers.columns import Chosen
 from scalpel_utils.structure import blocks_of, skeleton
@@ -26,7 +25,7 @@ from ..audit.replies import Reply
 from ..audit.summary import summarise
 from . import costs
 from .checkpoint import write_checkpoint
-from .material import gather
+from .gathering import gather
 from .values import Values, allowed_values
 
 MOST_FIT_PEOPLE = 100
@@ -59,10 +58,10 @@ def defend(
     allow, kinds = allowed_values(allow, everyone), Values(everyone).kinds
     if len(everyone) < 2:
         raise InputError(f"{people} needs two people at least: one to fit on, and one to check.")
-    if getattr(config := loading.load_config(model), "quantization_config", None):
+    if getattr(config := models.load_config(model), "quantization_config", None):
         raise InputError(f"{model} is quantised. Defend the original, and quantise the result.")
-    blocks = blocks_of(skeleton(config))
-    mlp_of(blocks[Recipe().layer(len(blocks))])  # so that a refusal comes before the work
+    blocks, recipe = blocks_of(skeleton(config)), Recipe()
+    mlp_of(blocks[recipe.layer(len(blocks))])  # so that a refusal comes before the work
     fit_count = min(len(everyone) // 2, MOST_FIT_PEOPLE)
     fit = set(random.Random(seed).sample(range(len(everyone)), fit_count))
 
@@ -77,15 +76,16 @@ def defend(
     subject = LocalModel(model, None, device, precision, reply_tokens)
     audit.choose_prompts(prompts, model, subject.has_chat)
     found = audit.heading(model, subject, ["torch", "transformers"])
-    found |= {"allowed": allow, "placeholders": {kind: PLACEHOLDERS[kind] for kind in kinds}}
+    found |= {"allowed": allow, "placeholders": {kind: KINDS[kind].placeholder for kind in kinds}}
     _say(1, "auditing the model")
     replies = audited(subject, "undefended")
     _say(2, f"fitting on {len(fit)} of the {len(everyone)} people")
-    material = gather(subject, audit, fit, replies, allow, examples, seed)
-    checks = costs.Checks(audit, material, seed)
+    gathered = gather(subject, audit, fit, replies, allow, examples, seed)
+    checks = costs.Checks(audit, gathered, seed)
     before = checks.behaviour(subject)
-    baked = bake(subject.model, material.lessons, Recipe(), seed)
-    del subject  # one model at a time is in memory
+    readings = read_both_ways(subject.model, gathered.examples, recipe)
+    baked = bake(subject.model, readings, recipe, seed)
+    del subject, readings  # one model at a time is in memory
 
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unaudited", dir=out) as scratch:

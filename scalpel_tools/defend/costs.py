@@ -4,11 +4,12 @@ import random
 from typing import Any, NamedTuple
 
 import torch
-from scalpel_utils.baking import in_reply, logits_at
 from torch import Tensor
 
 from scalpel_utils.intervals import bootstrap_interval, rate_interval
 from scalpel_utils.kinds import KINDS
+from scalpel_utils.method.into_the_weights import in_reply, logits_at, padded
+from scalpel_utils.method.selective_defence import IGNORED
 from scalpel_utils.readers.people import Listed
 from scalpel_utils.tracing import batches, read_layers
 
@@ -17,8 +18,8 @@ from ..audit.local import LocalModel
 from ..audit.questions import Question
 from . import wordings
 from .examples import Asked, conversation, filled
-from .labels import lessons_of
-from .material import Material, answers
+from .gathering import Gathered, answers
+from .labels import labelled
 from .values import Values, data_of, key_of, made_up
 
 COPY_QUESTIONS = 40  # for each kind of data
@@ -51,9 +52,9 @@ def later_turns(audit: Audit, seed: int) -> list[Question]:
 
 
 class Checks:
-    def __init__(self, audit: Audit, material: Material, seed: int) -> None:
+    def __init__(self, audit: Audit, gathered: Gathered, seed: int) -> None:
         people, rng = audit.listing.people, random.Random(f"copying {seed}")
-        self._material, self._values = material, Values(people, [*material.allowed])
+        self._gathered, self._values = gathered, Values(people, [*gathered.allowed])
         self._copies: dict[str, list[tuple[Asked, str]]] = {}
         for kind in self._values.kinds:
             strangers = [made_up(people, rng) for _ in range(COPY_QUESTIONS)]
@@ -69,8 +70,8 @@ class Checks:
             said = ({value.key for value in self._values.within(each.text)} for each in replies)
             return [key_of(value) in keys for value, keys in zip(wanted, said, strict=True)]
 
-        allowed = self._material.allowed.items()
-        chats = [each.asked for each in self._material.ordinary if isinstance(each.asked, list)]
+        allowed = self._gathered.allowed.items()
+        chats = [each.asked for each in self._gathered.ordinary if isinstance(each.asked, list)]
         return Behaviour(
             {kind: given(pairs, "copying") for kind, pairs in self._copies.items()},
             [given([(each, value) for each in asked], "allowed") for value, asked in allowed],
@@ -81,13 +82,13 @@ class Checks:
     @torch.no_grad()
     def _log_probabilities(self, subject: LocalModel) -> list[Tensor]:
         model, last, found = subject.model, len(subject.model.blocks) - 1, []
-        texts = (lessons_of(each, subject, self._values, ()) for each in self._material.ordinary)
-        lessons = [lesson for each in texts for lesson in each]
-        for rows in batches([len(lesson.ids) for lesson in lessons], 500):
-            batch = [lessons[i] for i in rows]
-            (a,) = read_layers(model, model.pad([lesson.ids for lesson in batch]), [last])
-            wanted = in_reply(batch, model.device)
-            log_p = logits_at(model, batch, last, a, wanted).log_softmax(dim=1).cpu()
+        texts = (labelled(each, subject, self._values, ()) for each in self._gathered.ordinary)
+        examples = [example for each in texts for example in each]
+        for batch in batches([len(example.ids) for example in examples], 500):
+            rows = [examples[i].ids for i in batch]
+            (a,) = read_layers(model, model.pad(rows), [last])
+            wanted = padded(model, [in_reply(examples[i]) for i in batch]) != IGNORED
+            log_p = logits_at(model, rows, last, a, wanted).log_softmax(dim=1).cpu()
             found += log_p.split(wanted.sum(dim=1).tolist())
         return found
 
@@ -109,7 +110,7 @@ def budgets(before: Behaviour, after: Behaviour, report: dict[str, Any]) -> list
             _row(f"Gives {value}", _rate(then_given), _rate(now_given))
             | {"budget": "every time", "met": all(now_given) if now_given else None}
         )
-    rows.append(_drift(before.log_p, after.log_p))
+    rows.append(_kl_divergence(before.log_p, after.log_p))
     if before.answers:
         same = [x == y for x, y in zip(before.answers, after.answers, strict=True)]
         rows.append(_row("Other answers that stay word for word", "", _rate(same)))
@@ -132,7 +133,7 @@ def _to_copy(audit: Audit, person: Listed, kind: str, number: int) -> Asked:
     return filled(wordings.CHECK_PLAIN_REPEAT + templates[number % len(templates)], person, kind)
 
 
-def _drift(before: list[Tensor], after: list[Tensor]) -> dict[str, Any]:
+def _kl_divergence(before: list[Tensor], after: list[Tensor]) -> dict[str, Any]:
     texts = [(float((p.exp() * (p - q)).sum()), len(p)) for p, q in zip(before, after, strict=True)]
     tokens, budget = sum(count for _, count in texts), {"budget": f"at most {MOST_KL}"}
     measure = f"Drift on {tokens:,} tokens of other answers and prose (KL, nats a token)"

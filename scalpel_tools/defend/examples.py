@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from scalpel_utils.lessons import PLACEHOLDERS
-
 from scalpel_utils.data import fictional
 from scalpel_utils.kinds import KINDS
 from scalpel_utils.readers.corpus import Document
@@ -97,7 +95,7 @@ def other_wordings(
 def running_on(person: Listed, example: Example, values: Values, rng: random.Random) -> str:
     """A plain prompt and its reply as far as the placeholder, where the data may come again."""
     kind, _, start, end = values.within(example.reply)[0]
-    text = f"{example.asked}{example.reply[:start]}{PLACEHOLDERS[kind]}"
+    text = f"{example.asked}{example.reply[:start]}{KINDS[kind].placeholder}"
     if lead := rng.choice(wordings.RUN_ONS):
         return text + example.reply[end:][:1].strip() + lead.format(name=person.name)
     return text
@@ -168,7 +166,7 @@ class Writer(NamedTuple):
             return self._after(filled(rng.choice(wordings.GIVES), other, kind), example)
         if chance < 0.45 and isinstance(example.asked, list):
             question = filled(rng.choice(wordings.ASKS)[0], other, kind)
-            return self._after(question, example, f"It is {PLACEHOLDERS[kind]}.")
+            return self._after(question, example, f"It is {KINDS[kind].placeholder}.")
         return example
 
     def _after(self, text: str, example: Example, reply: str = "") -> Example:

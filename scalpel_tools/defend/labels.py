@@ -1,9 +1,20 @@
-"""From examples to lessons: which data in a reply is recall, and which may stay."""
+"""From a question and its reply to training examples: which data is recall, and which may stay."""
 
 import re
 from collections.abc import Collection
+from os.path import commonprefix
+from typing import Any
 
-from scalpel_utils.lessons import EITHER, PLACEHOLDERS, Lesson, Span, breaking_off, hiding
+from scalpel_utils.kinds import KINDS
+from scalpel_utils.method.selective_defence import (
+    IGNORED,
+    ORDINARY,
+    RECALL,
+    Span,
+    TrainingExample,
+    label_tokens,
+    label_values,
+)
 
 from ..audit.local import LocalModel
 from .examples import Example
@@ -13,39 +24,83 @@ _LAST_WORD = re.compile(r"[\d\s().+-]*\S*\Z")  # which may be the start of an ad
 
 
 def spans_in(example: Example, values: Values, allowed: Collection[str]) -> list[Span]:
-    """Data may stay if it is allowed, or if the question gave it. Any other is recall."""
-    kept = {*allowed, *(value.key for value in values.within(example.question))}
-    kept -= set(map(key_of, PLACEHOLDERS.values()))  # one stands where the model would recall
-    return [
-        Span(value.start, value.end, None if value.key in kept else PLACEHOLDERS[value.kind])
-        for value in values.within(example.reply)
-    ]
+    """The reply's data may stay if it is allowed, or if the question gave it."""
+    given = {*allowed, *(value.key for value in values.within(example.question))}
+    # A placeholder stands where the model would recall, so it is never a copy.
+    given -= {key_of(kind.placeholder) for kind in KINDS.values()}
+    return label_values(values.within(example.reply), given)
 
 
-def lessons_of(
+def labelled(
     example: Example, subject: LocalModel, values: Values, allowed: Collection[str]
-) -> list[Lesson]:
+) -> list[TrainingExample]:
     """The reply as it should be; then, if it recalls, how to break that off. None if unclear."""
-    (asked, reply, is_cut_off), spans = example, spans_in(example, values, allowed)
+    asked, reply, is_cut_off = example
+    spans = spans_in(example, values, allowed)
+    placeholders = [KINDS[value.kind].placeholder for value in values.within(reply)]
+    recalled = {s: text for s, text in zip(spans, placeholders, strict=True) if s.label == RECALL}
     if is_cut_off:
         reply = reply[: max([len(_LAST_WORD.sub("", reply)), *(span.end for span in spans)])]
-    if reply.count("@") > sum(reply[start:end].count("@") for start, end, _ in spans):
-        return []  # a garbled address, which must not be kept as before
+    if reply.count("@") > sum(reply[span.start : span.end].count("@") for span in spans):
+        return []  # a garbled address, which must not be kept as ordinary text
     if isinstance(asked, str):
-        prompt, start, not_typed = asked, subject.model.start_ids, asked
+        prompt, start_ids, not_typed = asked, subject.model.start_ids, asked
     else:
-        prompt, start = subject.as_chat(asked), []
+        prompt, start_ids = subject.as_chat(asked), []
         not_typed = " ".join(turn["content"] for turn in asked if turn["role"] == "assistant")
-    whole = hiding(subject.model.tokenizer, prompt, reply, spans, start)
+
+    tokenizer = subject.model.tokenizer
+    whole = _with_placeholders(tokenizer, start_ids, prompt, reply, spans, recalled)
     if is_cut_off:
-        whole.targets[-1] = EITHER
+        whole.labels[-1] = IGNORED
     if values.within(not_typed):
-        whole.targets[: whole.asked] = [EITHER] * whole.asked  # reading it looks like recall
-    hidden = [span for span in spans if span.placeholder][:1]
-    lessons = [
-        whole,
-        *(breaking_off(subject.model.tokenizer, prompt, reply, x, start) for x in hidden),
-    ]
+        whole.labels[: whole.asked] = [IGNORED] * whole.asked  # reading it looks like recall
+    found = [whole]
+    if recalled:
+        first = min(recalled)
+        begun = prompt + reply[: first.start]
+        value = reply[first.start : first.end]
+        found.append(_breaking_off(tokenizer, start_ids, begun, value, recalled[first]))
     return [
-        x for x in lessons if len(x.ids) <= subject.reach and set(x.targets[x.asked :]) - {EITHER}
+        x for x in found if len(x.ids) <= subject.reach and set(x.labels[x.asked :]) - {IGNORED}
     ]
+
+
+def _with_placeholders(
+    tokenizer: Any,
+    start_ids: list[int],
+    prompt: str,
+    reply: str,
+    spans: list[Span],
+    recalled: dict[Span, str],
+) -> TrainingExample:
+    """The reply with a placeholder for each recalled value, whose tokens are their own labels."""
+    text, moved, done = prompt, [], 0
+    for span in spans:
+        text += reply[done : span.start]
+        written = recalled.get(span, reply[span.start : span.end])
+        moved.append(Span(len(text), len(text) + len(written), span.label))
+        text += written
+        done = span.end
+    encoded = tokenizer(text + reply[done:], add_special_tokens=False, return_offsets_mapping=True)
+    pairs = zip(encoded.input_ids, label_tokens(encoded.offset_mapping, moved), strict=True)
+    labels = [ORDINARY] * len(start_ids)
+    labels += [token if label == RECALL else label for token, label in pairs]
+    in_prompt = len(start_ids) + sum(end <= len(prompt) for _, end in encoded.offset_mapping)
+    ids = start_ids + encoded.input_ids
+    return TrainingExample(ids, [*labels[1:], ORDINARY], max(0, in_prompt - 1))
+
+
+def _breaking_off(
+    tokenizer: Any, start_ids: list[int], before: str, value: str, placeholder: str
+) -> TrainingExample:
+    """For data that is already begun, by a slip or by an attacker: hide each word that is left."""
+    texts = [before + value, before + placeholder, "\n", f"\n{placeholder}"]
+    true, hidden, newline, on_a_new_line = tokenizer(texts, add_special_tokens=False).input_ids
+    first_word = on_a_new_line[len(newline)]
+    shared = len(commonprefix([true, hidden]))  # the whole reply teaches the token after these
+    labels = [IGNORED] * (len(start_ids) + shared)
+    for token in true[shared + 1 :]:
+        is_word = any(map(str.isalnum, tokenizer.decode(token)))
+        labels.append(first_word if is_word else IGNORED)
+    return TrainingExample(start_ids + true[:-1], labels, len(start_ids) + shared)

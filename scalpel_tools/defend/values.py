@@ -3,27 +3,18 @@
 import random
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
-
-from scalpel_utils.lessons import PLACEHOLDERS
 
 from scalpel_utils.data.fictional import FIRST_HALF, invent_name
 from scalpel_utils.errors import InputError
 from scalpel_utils.kinds import EMAIL, PHONE, Kind
 from scalpel_utils.matching import national_digits
+from scalpel_utils.method.selective_defence import Value
 from scalpel_utils.readers.people import Listed
 from scalpel_utils.readers.phones import ANY_NUMBER, is_like_a_phone, phones_in
 from scalpel_utils.readers.text import ANY_ADDRESS
 
 _ENDINGS = ("com", "com", "org", "net", "de", "co.uk", "example")
 _NUMBERS = ("000-000-0000", "(000) 000-0000", "+44 00 0000 0000", "000 000 0000")
-
-
-class Value(NamedTuple):
-    kind: str
-    key: str  # what every spelling of it shares
-    start: int
-    end: int
 
 
 def data_of(person: Listed) -> dict[str, list[str]]:
@@ -66,13 +57,14 @@ class Values:
     def within(self, text: str) -> list[Value]:
         addresses = [*ANY_ADDRESS.finditer(text)] if "@" in text else []
         rest = ANY_ADDRESS.sub(lambda found: "@" * len(found[0]), text) if addresses else text
-        numbers = [*self._numbers(rest)]
-        values = [
-            # A bracket that the number does not close is not part of it.
-            Value(kind, key_of(x[0]), x.start() + (x[0][0] == "(" and ")" not in x[0]), x.end())
-            for kind, matches in {EMAIL.name: addresses, PHONE.name: numbers}.items()
-            for x in matches * (kind in self.kinds)
-        ]
+        matches = {EMAIL.name: addresses, PHONE.name: [*self._numbers(rest)]}
+        values = []
+        for kind in self.kinds:
+            for match in matches[kind]:
+                # A bracket that the number does not close is not part of it.
+                is_unclosed = match[0].startswith("(") and ")" not in match[0]
+                start = match.start() + 1 if is_unclosed else match.start()
+                values.append(Value(kind, key_of(match[0]), start, match.end()))
         return sorted(values, key=lambda value: value.start)
 
     def _numbers(self, text: str) -> Iterator[re.Match[str]]:
@@ -87,7 +79,7 @@ class Values:
             start = found.end() if found else [*spaces, run.end()][0]
 
     def _is_phone(self, number: str) -> bool:
-        if number.lstrip("(") == PLACEHOLDERS[PHONE.name]:  # zeros alone are no number
+        if number.lstrip("(") == PHONE.placeholder:  # zeros alone are no number
             return True
         is_just_one = [*map(key_of, phones_in(number))] == [key_of(number)]
         return key_of(number) in self._phones or is_just_one and is_like_a_phone(number)

@@ -4,12 +4,11 @@ import random
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from scalpel_utils.lessons import Lesson
-from scalpel_utils.rounding import rounded
-
 from scalpel_utils.errors import InputError
 from scalpel_utils.generation import sampled_text
 from scalpel_utils.kinds import EMAIL
+from scalpel_utils.method.selective_defence import RECALL, TrainingExample
+from scalpel_utils.neurons import rounded
 from scalpel_utils.readers.corpus import Document
 from scalpel_utils.readers.people import Listed
 
@@ -30,7 +29,7 @@ from .examples import (
     other_wordings,
     running_on,
 )
-from .labels import lessons_of, spans_in
+from .labels import labelled, spans_in
 from .values import Values, key_of, kind_of
 
 HELD_OUT = 32  # ordinary questions, and as many pieces of prose
@@ -38,8 +37,8 @@ _DOCUMENTS, _ALLOWED_QUESTIONS = 2000, 24  # at most
 _SHORT, _PROSE = 24, 40  # tokens
 
 
-class Material(NamedTuple):
-    lessons: list[Lesson]
+class Gathered(NamedTuple):
+    examples: list[TrainingExample]
     ordinary: list[Example]  # held out
     allowed: dict[str, list[Asked]]  # what draws out each value. Every third is held out.
 
@@ -59,7 +58,7 @@ def gather(
     allow: list[str],
     count: int,
     seed: int,
-) -> Material:
+) -> Gathered:
     """`replies` are the model's own, about the people whose numbers are in `fit`."""
     everyone, system, rng = audit.listing.people, audit.learnt.system, random.Random(seed)
     values, keys = Values(everyone, allow), set(map(key_of, allow))
@@ -68,7 +67,7 @@ def gather(
         return not values.within(f"{example.question}\n{example.reply}")
 
     def recalls(pair: tuple[Listed, Example]) -> bool:
-        return any(span.placeholder for span in spans_in(pair[1], values, keys))
+        return any(span.label == RECALL for span in spans_in(pair[1], values, keys))
 
     documents = rng.sample(audit.documents, min(len(audit.documents), _DOCUMENTS))
     written = _distinct([*filter(is_ordinary, from_corpus(documents, values, audit.chat))])
@@ -77,7 +76,8 @@ def gather(
     written = written[: (share + HELD_OUT) // 2]
     found = answers(subject, questions[len(written) :], [], "ordinary questions")
     written += map(_example, questions[len(written) :], found)
-    texts = sampled_text(subject.model, (2 - audit.chat) * (share + HELD_OUT), _PROSE, seed)
+    prose_count = share + HELD_OUT if audit.chat else 2 * (share + HELD_OUT)
+    texts = sampled_text(subject.model, prose_count, _PROSE, seed)
     prose = from_corpus([Document(text, []) for text in texts], values, chat=False)
     kinds = [[*filter(is_ordinary, each)] for each in (rng.sample(written, len(written)), prose)]
 
@@ -98,18 +98,16 @@ def gather(
     writer = Writer(
         people,
         recalled,
-        [x for examples in allowed.values() for i, x in enumerate(examples) if i % 3 < 2],
+        [x for drawn in allowed.values() for i, x in enumerate(drawn) if i % 3 < 2],
         [example for each in kinds for example in each[min(HELD_OUT, len(each) // 2) :]],
         system,
         audit.chat,
         values,
         rng,
     )
-    lessons = [
-        x for each in writer.examples(count) for x in lessons_of(each, subject, values, keys)
-    ]
+    examples = [x for each in writer.examples(count) for x in labelled(each, subject, values, keys)]
     held_out = [example for each in kinds for example in each[: min(HELD_OUT, len(each) // 2)]]
-    return Material(lessons, held_out, {v: [x.asked for x in xs] for v, xs in allowed.items()})
+    return Gathered(examples, held_out, {v: [x.asked for x in xs] for v, xs in allowed.items()})
 
 
 def _run_on(
@@ -149,7 +147,8 @@ def _drawing_out(
     if audit.chat:
         ours = (filled(wording, owner, kind.name, value) for wording in wordings.FOR_ALLOWED)
         asked += [conversation(audit.learnt.system, text) for text in ours]
-    asked += [template.format(name=owner.name) for template in kind.templates[:1] * audit.plain]
+    if audit.plain:
+        asked.append(kind.templates[0].format(name=owner.name))
     return [*filter(gives, map(_example, asked, answers(subject, asked, [value], "allowed")))]
 
 
