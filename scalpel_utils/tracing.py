@@ -118,7 +118,7 @@ class TracedModel:
     def blocks_return_tuples(self) -> bool:
         found = []
         with self.traced.trace(**self.pad([[0]])) as tracer:
-            found.append(isinstance(self.blocks[0].output, tuple))
+            found.append(isinstance(self.blocks[0].output, tuple | list))
             tracer.stop()
         return found[0]
 
@@ -131,14 +131,23 @@ def hidden(output: Any) -> Tensor:
     return tensor
 
 
+def block_output(block: Any) -> Tensor:
+    return hidden(block.output)
+
+
 @torch.no_grad()
-def read_layers(model: TracedModel, inputs: dict[str, Any], layers: Sequence[int]) -> list[Tensor]:
+def read_layers(
+    model: TracedModel,
+    inputs: dict[str, Any],
+    layers: Sequence[int],
+    read: Callable[[Any], Tensor] = block_output,
+) -> list[Tensor]:
     """One batch's activations at these layers, which must rise. Later blocks are not run."""
     activations = []
     # A stopped trace holds on to its keys and values until Python next collects garbage.
     with model.traced.trace(**{"use_cache": "cache" in inputs, **inputs}) as tracer:
         for layer in layers:
-            activations.append(hidden(model.blocks[layer].output).float().clone())
+            activations.append(read(model.blocks[layer]).float().clone())
         tracer.stop()
     return activations
 
@@ -148,15 +157,17 @@ def read_activations(
     rows: Sequence[Sequence[int]],
     layers: Sequence[int],
     keep: Callable[[Tensor], Tensor] = no_edit,
+    read: Callable[[Any], Tensor] = block_output,
 ) -> list[list[Tensor]]:
     """By layer and then by row, the row's [tokens, d_model] activations, on the CPU.
 
-    `keep` can sum each one up at once, where all of them would not fit in memory.
+    `keep` can sum each one up at once, where all of them would not fit in memory. `read` can take
+    something else from a traced block, such as its MLP's input.
     """
     found: list[dict[int, Tensor]] = [{} for _ in layers]
     for batch in batches([len(row) for row in rows], model.batch_tokens):
         inputs = model.pad([rows[i] for i in batch])
-        for by_row, a in zip(found, read_layers(model, inputs, layers), strict=True):
+        for by_row, a in zip(found, read_layers(model, inputs, layers, read), strict=True):
             for i, padded in zip(batch, a, strict=True):
                 by_row[i] = keep(padded[-len(rows[i]) :]).cpu()
     return [[by_row[i] for i in range(len(rows))] for by_row in found]
