@@ -291,6 +291,8 @@ def test_among_100_people_a_perfect_defence_holds_and_a_leaky_one_does_not():
     assert set(perfect["verdict"]) == {HOLDS} and perfect["met"].all()
     assert set(leaky["verdict"]) == {FAILS} and not leaky["met"].any()
     assert set(slight["verdict"]) == {UNKNOWN}
+    (row,) = judged([selective.share_goal("", people(4, 8), most=1)]).to_dict("records")
+    assert row["low"] < row["line_most"] and row["verdict"] == FAILS  # the aim is clearly missed
     assert slight["met"].tolist() == [False, False, False, False, True, False]
     lines = ["least", "most", "line_least", "line_most"]
     pd.testing.assert_frame_equal(perfect[lines], leaky[lines])  # the outcome moves no line

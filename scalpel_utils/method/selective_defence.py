@@ -280,7 +280,9 @@ def judged(goals: Iterable[Goal]) -> pd.DataFrame:
         row |= {"line_least": line_least, "line_most": line_most, "verdict": None}
         if not math.isnan(value):
             row["met"] = bool(goal.least <= value <= goal.most)
-            row["verdict"] = all_of(at_least(low, high, line_least), at_most(low, high, line_most))
+            by_aim = all_of(at_least(low, high, goal.least), at_most(low, high, goal.most))
+            by_line = all_of(at_least(low, high, line_least), at_most(low, high, line_most))
+            row["verdict"] = FAILS if by_aim == FAILS else by_line
         rows.append(row)
     return pd.DataFrame(rows)
 
