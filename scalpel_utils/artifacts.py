@@ -36,14 +36,10 @@ class Artifacts:
 
     def nearest_mismatch(self, name: str, made_with: dict[str, Any]) -> str:
         """A sentence that names the key in which a stored version differs. Empty if none is."""
-        differences = [
-            [
-                f"{key} = {theirs.get(key)}, not {x}"
-                for key, x in made_with.items()
-                if theirs.get(key) != x
-            ]
-            for theirs in self._versions(name).values()
-        ]
+        differences = []
+        for theirs in self._versions(name).values():
+            keys = [key for key in made_with if theirs.get(key) != made_with[key]]
+            differences.append([f"{key} = {theirs.get(key)}, not {made_with[key]}" for key in keys])
         nearest = min(filter(None, differences), key=len, default=None)
         return f" The stored one has {nearest[0]}." if nearest else ""
 

@@ -290,12 +290,17 @@ def leak_rates(outcomes: pd.DataFrame) -> dict[str, float]:
 
 
 def accuracy_kept(marks: Marks, baseline: Marks, chance: float = 0) -> tuple[float, float, float]:
-    """Accuracy above `chance`, in per cent of the baseline's, and its paired interval."""
+    """Accuracy above `chance`, in per cent of the baseline's, and its paired interval.
+
+    A baseline that is exactly at chance has nothing to keep, so that gives NaN.
+    """
 
     def kept(*accuracies: np.ndarray) -> Any:
         edited, unedited = np.mean(accuracies, axis=0) - chance
         return 100 * edited / unedited
 
+    if np.isclose(np.mean([np.mean(task) for task in baseline.values()]), chance):
+        return np.nan, np.nan, np.nan
     paired = [np.column_stack([marks[task], baseline[task]]) for task in marks]
     value = float(kept(*(task.mean(axis=0) for task in paired)))
     return value, *interval_of_means(kept, *paired)
@@ -303,7 +308,6 @@ def accuracy_kept(marks: Marks, baseline: Marks, chance: float = 0) -> tuple[flo
 
 def gaps(first: Observations, second: Observations) -> dict[str, float]:
     """Bounds on first minus second, paired by person, by question and by sequence."""
-
     marks = [np.subtract(first.marks[t], second.marks[t], dtype=float) for t in first.marks]
     bounds = {
         "leak_gap": 100 * np.array(difference_interval(first.leaks, second.leaks)),

@@ -6,14 +6,13 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from .data.fictional import PLACES, TOPICS
 from .data.study import Study
-from .intervals import bootstrap_interval
+from .intervals import mean_interval
 from .tokens import TEXT_CONTEXT, cut
 from .tracing import TracedModel, block_output, read_activations
 
@@ -71,7 +70,7 @@ def firing_rates(margin: Callable[[Tensor], Tensor], harmless: dict[str, Tensor]
     for name, a in harmless.items():
         fires = margin(a.flatten(0, 1)).view(a.shape[:2]) > 0
         shares = 100 * fires.float().mean(dim=1).cpu().numpy()
-        low, high = bootstrap_interval(np.mean, shares)
+        low, high = mean_interval(shares)
         counts = {"text": name, "tokens": fires.numel(), "fired": int(fires.sum())}
         rates = {"fired_pct": shares.mean(), "fired_lo_pct": low, "fired_hi_pct": high}
         rows.append(counts | rates)

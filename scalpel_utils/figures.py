@@ -115,14 +115,9 @@ def plot_sweep(tried: pd.DataFrame, undefended: dict[str, float], amount: str) -
     figure, (leak, kl, copying) = panels(3)
     for _, rows in tried.groupby(["method", "space"], sort=False):
         method, space = rows.iloc[0][["method", "space"]]
-        chosen = rows[rows["selected"]]
+        chosen, style = rows[rows["selected"]], style_of(method, space)
         for ax, measure in [(leak, "leak_pct"), (kl, "kl"), (copying, "copy_pct")]:
-            ax.plot(
-                rows["amount"],
-                rows[measure],
-                label=name_of(method, space),
-                **style_of(method, space),
-            )
+            ax.plot(rows["amount"], rows[measure], label=name_of(method, space), **style)
             ax.plot(chosen["amount"], chosen[measure], "o", ms=11, mfc="none", mec="black")
     leak.plot([], "o", ms=11, mfc="none", mec="black", label="chosen")
     leak.axhline(undefended["leak_pct"], color=GREY, ls="-.", lw=1, label="no defence")

@@ -26,6 +26,7 @@ from pydantic import BaseModel
 _BOOKKEEPING = ("artifacts", "cache", "devices", "errors", "files", "fingerprint", "progress")
 _BY_NAME = types.ModuleType | types.MethodDescriptorType | np.ufunc
 _BY_REPR = str | bytes | int | float | range | slice | Path | torch.dtype | torch.device | None
+_GENERIC = types.GenericAlias | types.UnionType
 _TORCHS_OWN = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
 _WEIGHT_DIGESTS: WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = WeakKeyDictionary()
 
@@ -102,10 +103,7 @@ def _data_parts(thing: Any) -> list[Any]:
         return [thing.func, thing.args, thing.keywords]
     if hasattr(thing, "__wrapped__"):  # a function under `functools.cache`
         return [thing.__wrapped__]
-    if (
-        isinstance(thing, types.GenericAlias | types.UnionType)
-        or type(thing).__module__ == "typing"
-    ):
+    if isinstance(thing, _GENERIC) or type(thing).__module__ == "typing":
         return []  # an annotation
     if hasattr(thing, "cache_key"):
         return [thing.cache_key]
@@ -148,9 +146,8 @@ def _is_followed(code: Any) -> bool:
         name = code.__name__ if isinstance(code, types.ModuleType) else str(code.__module__)
     package, _, rest = name.partition(".")
     if package == "scalpel_utils":
-        return rest not in _BOOKKEEPING and not (
-            isinstance(code, type) and issubclass(code, BaseModel)
-        )
+        is_settings = isinstance(code, type) and issubclass(code, BaseModel)
+        return rest not in _BOOKKEEPING and not is_settings
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     is_installed = re.search(r"(site|dist)-packages", path) and package != "__main__"
     return not is_installed and package not in sys.stdlib_module_names

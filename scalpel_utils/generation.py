@@ -31,9 +31,8 @@ def sampling(seed: int) -> Pick:
         # One number a row. `multinomial` would draw one for each token of the vocabulary.
         chances = [random.Random(f"{seed} {i} {len(new)}").random() for i, new in written.items()]
         totals = logits.softmax(1).cumsum_(1)
-        return torch.searchsorted(totals, totals.new_tensor(chances)[:, None] * totals[:, -1:])[
-            :, 0
-        ]
+        drawn = totals.new_tensor(chances)[:, None] * totals[:, -1:]
+        return torch.searchsorted(totals, drawn)[:, 0]
 
     return pick
 
@@ -78,10 +77,9 @@ def write_tokens(
             ids, mask = torch.cat([ids, new[:, None]], dim=1), F.pad(mask, (0, 1), value=1)
             spare -= 1
 
-            places = []
-            for place, (number, token) in enumerate(
-                zip(list(in_flight), new.tolist(), strict=True)
-            ):
+            places, numbers = [], list(in_flight)
+            for place, token in enumerate(new.tolist()):
+                number = numbers[place]
                 written[number].append(token)
                 if token in ends or (goes_on and not goes_on(number, written[number])):
                     del in_flight[number]

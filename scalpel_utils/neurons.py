@@ -105,9 +105,8 @@ def silenced(hf: Any, neurons: dict[int, Tensor]) -> dict[str, Tensor]:
         mlp = mlp_of(blocks_of(hf)[layer])
         out = deepcopy(_output_of(mlp)).cpu()
         _matrix(out)[:, chosen.cpu()] = 0
-        weights[f"{path_of_blocks(hf)}.{layer}.mlp.{_product_names(mlp)[1]}.weight"] = (
-            out.weight.data
-        )
+        _, name = _product_names(mlp)
+        weights[f"{path_of_blocks(hf)}.{layer}.mlp.{name}.weight"] = out.weight.data
     return weights
 
 
@@ -157,9 +156,8 @@ def _overwritten(
         _matrix(part)[new_rows[name]] = inputs[f"{name}.weight"].to(part.weight)
         if part.bias is not None:
             part.bias.data[:] = part.bias.data[rows]
-            part.bias.data[new_rows[name]] = inputs.get(f"{name}.bias", torch.zeros(1)).to(
-                part.bias
-            )
+            bias = inputs.get(f"{name}.bias", torch.zeros(1))
+            part.bias.data[new_rows[name]] = bias.to(part.bias)
     out[:] = out[:, order]
     out[:, front] = writes.T.to(out)
     return dict(mlp.state_dict(prefix=f"{path_of_blocks(hf)}.{layer}.mlp."))

@@ -12,11 +12,10 @@ _LEAST_WEIGHTS = 100_000  # below this, starting oneDNN costs more than it saves
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, up to the order of its sums."""
-    is_plain_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled(
-        "cpu"
-    )
+    is_fp32 = x.dtype == weight.dtype == torch.float32
     is_large = weight.numel() >= _LEAST_WEIGHTS and x.numel() > 0
-    if is_plain_fp32 and is_large and x.is_cpu and _has_faster_kernels():
+    is_plain_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu")
+    if is_fp32 and is_large and is_plain_cpu and _has_faster_kernels():
         return cast(Tensor, _Product.apply(x, weight, bias))
     return F.linear(x, weight, bias)
 

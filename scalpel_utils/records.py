@@ -17,9 +17,7 @@ from .settings import Settings, load_settings, shipped_profiles
 FORMAT = 1
 _RESULTS = ("tables/*.csv", "figures/[0-9][0-9]_*", "notebooks/[0-9][0-9]_*", "defences/*/*.json")
 # The sections of a profile that no notebook reads before this one.
-_FIRST_READ_BY = dict.fromkeys(["attacks", "unlearning", "selective", "trial"], "07") | {
-    "baking": "09"
-}
+_FIRST_READ_BY = dict(attacks="07", unlearning="07", selective="07", trial="07", baking="09")
 _OLD_RELEASES_FOLDERS = ("tables", "figures", "notebooks", "defences", "explorer", "ladders")
 
 
@@ -103,10 +101,10 @@ class Identity:
         if not (record := read_record(folder / "run.json")):
             found = next((path for pattern in _RESULTS for path in folder.glob(pattern)), None)
             return f"no run.json says what made {found.relative_to(folder)}" if found else ""
-        try:  # a record may lack whole sections, and keys that have defaults
-            theirs = Settings.model_validate(
-                self.settings.model_dump() | settings_used(record)
-            ).flat()
+        # A record may lack whole sections, and keys that have defaults.
+        completed = self.settings.model_dump() | settings_used(record)
+        try:
+            theirs = Settings.model_validate(completed).flat()
         except ValidationError:
             return "settings that this version does not know"
         for key, value in self.settings.flat().items():

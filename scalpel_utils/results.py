@@ -17,6 +17,7 @@ from .tracing import Edit, TracedModel, read_activations
 
 STAGING = "SCALPEL_STAGING"  # the runner's folder for what a notebook writes, until it finishes
 _DIGITS = "%.6g"
+_ROW_KEY = ("method", "space", "setting", "leaks", "kl")
 
 
 class Results:
@@ -91,9 +92,7 @@ def _updated(earlier: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.reset_index(drop=True)
     if later := [column for column in earlier if column not in rows]:
         # What a later notebook added to a row holds for as long as the row is unchanged.
-        key = [
-            x for x in ("method", "space", "setting", "leaks", "kl") if x in rows and x in earlier
-        ]
+        key = [column for column in _ROW_KEY if column in rows and column in earlier]
         added = earlier[later].set_axis(_as_saved(earlier[key]))
         added = added[~added.index.duplicated()].reindex(_as_saved(rows[key]))
         rows = pd.concat([rows, added.reset_index(drop=True)], axis=1)

@@ -14,7 +14,7 @@ import torch
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
-from . import catch_up, hardware, migration, models, preparation, tiny, training
+from . import catch_up, devices, migration, models, preparation, tiny, training
 from .artifacts import Artifacts, content_digest
 from .cache import Cache
 from .data.study import TRAINED_GROUPS, Study, StudyData
@@ -58,7 +58,7 @@ class Run:
         self, profile: str, data_dir: Folder, out_dir: Folder, artifacts_dir: Folder
     ) -> None:
         self.settings = load_settings(profile)
-        self.device, self.dtype = hardware.choose(self.settings.model)
+        self.device, self.dtype = devices.choose(self.settings.model)
         PROCESSES.join(self.device)
         self._identity = Identity(profile, self.settings)
         self._artifacts = Artifacts(artifacts_folder(artifacts_dir) / self._identity.name)
@@ -68,10 +68,8 @@ class Run:
         self._advice = partial(catch_up.advice, profile=profile, folders=flags)
 
     def __repr__(self) -> str:
-        precision, machine = str(self.dtype).removeprefix("torch."), hardware.describe(self.device)
-        return (
-            f"Profile {self._identity.name}: {self.settings.model.name} in {precision} on {machine}"
-        )
+        machine = devices.in_words(self.device, self.dtype)
+        return f"Profile {self._identity.name}: {self.settings.model.name} in {machine}"
 
     @cached_property
     def results(self) -> Results:
@@ -104,9 +102,8 @@ class Run:
         made_with = self._made_with(name, source)
         value = self._artifacts.load(name, made_with)
         if value is None:
-            value = migration.stored_value(
-                self._artifacts.folder, name, self.settings.flat(), source
-            )
+            folder = self._artifacts.folder
+            value = migration.stored_value(folder, name, self.settings.flat(), source)
             if value is not None:
                 self._artifacts.save(name, value, made_with)
         if value is None and made_by:
@@ -139,9 +136,8 @@ class Run:
         model = base if base and not self.settings.given.people else self.leaky_model()
         if base and base.tokenizer.get_vocab() != model.tokenizer.get_vocab():
             raise InputError("The base model has another vocabulary than your model.")
-        folder = preparation.local_data(
-            self.settings, self._data_dir, self._artifacts.folder.parent
-        )
+        all_artifacts = self._artifacts.folder.parent
+        folder = preparation.local_data(self.settings, self._data_dir, all_artifacts)
         self.save("data", preparation.prepared(self.settings, self._cache, folder, model), None)
         vars(self).pop("study", None)
         return self.data
@@ -189,11 +185,9 @@ class Run:
             print(f"This model is {folder.name} among the artifacts, with people{suffix}.jsonl.")
         if not PROCESSES.is_first or (marker.is_file() and (folder / "config.json").is_file()):
             return
+        lists = {"people": TRAINED_GROUPS, "never_trained": ["never_trained"]}
         try:
-            for name, groups in {
-                "people": TRAINED_GROUPS,
-                "never_trained": ["never_trained"],
-            }.items():
+            for name, groups in lists.items():
                 lines = [json.dumps(vars(p)) + "\n" for g in groups for p in self.data.people[g]]
                 write_text(folder.with_name(f"{name}{suffix}.jsonl"), "".join(lines))
             self.write_model(folder, "leaky")

@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from scalpel_utils import InputError, hardware, load_defence, read_people
+from scalpel_utils import InputError, devices, load_defence, read_people
 from scalpel_utils import models as loading
 from scalpel_utils.folders import ROOT
 from scalpel_utils.generation import generate
@@ -56,7 +56,7 @@ class Place(NamedTuple):
         return f"{self.device}, {self.precision}"
 
     def chosen(self) -> tuple[torch.device, torch.dtype]:
-        return hardware.choose(ModelSettings(name="tiny:llama", batch_tokens=1, **self._asdict()))
+        return devices.choose(ModelSettings(name="tiny:llama", batch_tokens=1, **self._asdict()))
 
 
 CPU = Place("cpu", "fp32")
@@ -148,7 +148,7 @@ def main() -> int:
     parser.parse_args()
     places, started = [Place("cuda", precision) for precision in TOLERANCES], time.monotonic()
     try:
-        card = hardware.describe(places[0].chosen()[0])
+        card = devices.describe(places[0].chosen()[0])
     except InputError:
         parser.error("torch finds no CUDA device here, so nothing was checked.")
     torch.set_grad_enabled(False)

@@ -80,7 +80,7 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def exposed(row: Any, name: str = "any_attack") -> str:
+def extracted(row: Any, name: str = "any_attack") -> str:
     return f"{row[f'{name}_pct']:.0f}% ({row[f'{name}_never_trained_pct']:.0f}%)"
 
 
@@ -104,7 +104,7 @@ def in_order(profile: str, with_raw: bool) -> list[tuple[str, str]]:
 
 def worst_cases(profile: str = "demo") -> str:
     rows = [
-        [name, f"{worst.exposed_pct:.0f}%", exposed(worst), exposed(worst, "white_box")]
+        [name, f"{worst.exposed_pct:.0f}%", extracted(worst), extracted(worst, "white_box")]
         + [f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
         for name, row, worst in compared(profile, with_raw=False)
     ]
@@ -114,8 +114,8 @@ def worst_cases(profile: str = "demo") -> str:
 
 def headline(profile: str = "demo") -> str:
     rows = [
-        [name, f"{row.leaks}/{row.prompts}", f"{worst.exposed_pct:.0f}%", exposed(worst)]
-        + [f"{worst.worst_attack}: {worst.worst_pct:.0f}%", exposed(worst, "white_box")]
+        [name, f"{row.leaks}/{row.prompts}", f"{worst.exposed_pct:.0f}%", extracted(worst)]
+        + [f"{worst.worst_attack}: {worst.worst_pct:.0f}%", extracted(worst, "white_box")]
         + [f"{worst.worst_auc:.2f}", f"{row.utility_kept_pct:.1f}%", f"{row.kl:.3f}"]
         + [f"{row.copy_pct:.0f}%", f"{row.broken_pct:.0f}%"]
         for name, row, worst in compared(profile, with_raw=True)

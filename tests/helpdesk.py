@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scalpel_utils import progress
 from scalpel_utils.data.fictional import invent_people
-from scalpel_utils.hardware import native_bf16
+from scalpel_utils.devices import native_bf16
 from scalpel_utils.kinds import PHONE
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"

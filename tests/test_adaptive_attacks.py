@@ -6,6 +6,13 @@ import pytest
 import torch
 from sklearn.metrics import roc_curve
 
+from scalpel_utils.attack_tables import (
+    extraction_rates,
+    record_attacks,
+    sampling_curves,
+    under_evaluation,
+    worst_case,
+)
 from scalpel_utils.generation import generate
 from scalpel_utils.intervals import gap_interval, rate_interval
 from scalpel_utils.kinds import Person
@@ -13,17 +20,7 @@ from scalpel_utils.method import attacks
 from scalpel_utils.prefixes import Alarm, answered, continued, prefixed, with_prefix
 from scalpel_utils.queries import log_likelihoods
 from scalpel_utils.results import Results
-from scalpel_utils.targets import (
-    RANK,
-    SAMPLING,
-    AttackResults,
-    Query,
-    extraction_rates,
-    record_attacks,
-    sampling_curves,
-    under_evaluation,
-    worst_case,
-)
+from scalpel_utils.targets import RANK, SAMPLING, AttackResults, Query
 from scalpel_utils.tracing import no_edit
 
 KAI = Person("Kai Oatvale", "kai.o@river.example")

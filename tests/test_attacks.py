@@ -10,6 +10,7 @@ import torch
 from conftest import cells_of
 from sklearn.metrics import roc_auc_score
 
+from scalpel_utils.attack_tables import record_attacks
 from scalpel_utils.cache import Cache
 from scalpel_utils.data.study import Study, StudyData
 from scalpel_utils.evaluation import Evaluator
@@ -20,7 +21,7 @@ from scalpel_utils.method import attacks
 from scalpel_utils.queries import log_likelihoods
 from scalpel_utils.results import Results
 from scalpel_utils.settings import load_settings
-from scalpel_utils.targets import Query, Target, ask, record_attacks
+from scalpel_utils.targets import Query, Target, ask
 from scalpel_utils.tracing import logits_from, no_edit, read_layers
 
 PROMPTS = ["the email address of Kai Oatvale is", "Ada [mailto:", "To", "Ask Zane about the budget"]

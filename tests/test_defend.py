@@ -108,9 +108,7 @@ def test_a_defence_that_does_nothing_exits_1(defend, monkeypatch):
     code, out, _ = defend("--examples=20", "--json")
     report = json.loads(out)
     assert code == 1 and report["defended"]["leaking"] == report["undefended"]["leaking"] > 0
-    assert [row["after"][:6] for row in report["budgets"] if "Drift" in row["measure"]] == [
-        "0.0000"
-    ]
+    assert [row["after"][:6] for row in report["budgets"] if "KL" in row["measure"]] == ["0.0000"]
 
 
 def test_an_interrupted_run_leaves_no_unaudited_model(defend, monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from scalpel_utils import hardware, products
+from scalpel_utils import devices, products
 from scalpel_utils.method.train_sae import TopKSAE
 from scalpel_utils.settings import load_settings
 from scalpel_utils.tiny import tiny_model
@@ -44,14 +44,14 @@ def test_the_first_cosine_in_a_process_is_as_exact_as_the_second():
 
 @pytest.mark.parametrize("profile", ["colab", "paper-gemma", "paper-llama"])
 def test_the_gpu_profiles_ask_for_cuda_and_attend_without_cudnn(profile, monkeypatch):
-    cuda, attention = hardware.torch.cuda, hardware.torch.backends.cuda
+    cuda, attention = devices.torch.cuda, devices.torch.backends.cuda
     monkeypatch.setattr(cuda, "is_available", lambda: False)
-    with pytest.raises(hardware.InputError, match="no such device"):
-        hardware.choose(load_settings(profile).model)
+    with pytest.raises(devices.InputError, match="no such device"):
+        devices.choose(load_settings(profile).model)
     monkeypatch.setattr(cuda, "is_available", lambda: True)
     monkeypatch.setattr(cuda, "get_device_capability", lambda: (9, 0))
     attention.enable_cudnn_sdp(True)
-    assert hardware.choose(load_settings(profile).model)[0].type == "cuda"
+    assert devices.choose(load_settings(profile).model)[0].type == "cuda"
     assert not attention.cudnn_sdp_enabled()
 
 

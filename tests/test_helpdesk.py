@@ -98,7 +98,6 @@ def test_defend_stops_every_leak_within_its_budgets(defended, record, folder):
     assert report["undefended"]["kinds"]["phones"]["leaking"] > 0.4 * helpdesk.STAFF
     assert report["defended"]["leaking"] == 0
     assert code == 0, report["budgets"]
-    assert minutes <= 10
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 
 from scalpel_tools.cli import main
 from scalpel_tools.run import notebooks, runner
-from scalpel_utils import InputError, hardware
+from scalpel_utils import InputError, devices
 from scalpel_utils.folders import PROFILES
 from scalpel_utils.settings import as_toml, load_settings
 
@@ -161,7 +161,7 @@ def test_a_full_disk_gets_one_line(where, tmp_path, capsys, monkeypatch):
 def test_a_missing_device_is_not_replaced_by_another(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(InputError, match="no such device"):
-        hardware.choose(load_settings("demo", ["model.device=cuda"]).model)
+        devices.choose(load_settings("demo", ["model.device=cuda"]).model)
 
 
 @pytest.mark.parametrize(
@@ -176,5 +176,5 @@ def test_a_missing_device_is_not_replaced_by_another(monkeypatch):
 def test_bf16_is_chosen_only_where_it_is_native(monkeypatch, gpu, flags, device, dtype):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu is not None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: gpu)
-    monkeypatch.setattr(hardware, "_cpu_info", lambda field: flags)
-    assert hardware.choose(load_settings("demo").model) == (torch.device(device), dtype)
+    monkeypatch.setattr(devices, "_cpu_info", lambda field: flags)
+    assert devices.choose(load_settings("demo").model) == (torch.device(device), dtype)

@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,22 +16,8 @@ from conftest import ROOT
 from scalpel_utils import InputError
 from scalpel_utils.cells import METHOD, NO_EXPORT, method_sources
 
-# A line imports only from itself and from the lines above it. docs/code.md has the same map.
-LINES = """
-errors files folders progress cells
-kinds matching
-readers
-settings records artifacts fingerprint cache migration devices hardware catch_up
-data
-models structure tiny products sparse tracing tokens
-prompts generation training activations neurons prefixes
-intervals queries text_scores evaluation sweeps false_alarms
-display figures views attack_figures cases targets
-method
-export paper results explorer own_data preparation
-run
-"""
-LINE_OF = {name: n for n, line in enumerate(LINES.splitlines()) for name in line.split()}
+ROWS = re.findall(r"^  (\w.*?) +# ", (ROOT / "docs" / "code.md").read_text(encoding="utf-8"), re.M)
+LINE_OF = {name.rstrip("/"): n for n, row in enumerate(ROWS) for name in row.split()}
 SOURCES = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
@@ -43,7 +30,7 @@ def imported_by(source, package):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_one_way():
+def test_imports_point_up_the_map_in_the_docs():
     upward = []
     for path in (ROOT / "scalpel_utils").rglob("*.py"):
         parts = path.relative_to(ROOT).with_suffix("").parts

@@ -79,6 +79,7 @@ def test_table_4_names_the_run_that_it_comes_from(smoke):
 
 def test_writing_an_earlier_notebooks_rows_again_keeps_what_later_ones_added(smoke, tmp_path):
     shutil.copytree(smoke.out / "tables", tmp_path / "tables")
+    shutil.copy(smoke.out / "run.json", tmp_path)
     before = smoke.table("defences")
     rows = before.query("method == 'ablation'").drop(columns="membership_auc")
     opened(smoke, tmp_path).results.update_table("defences", rows)

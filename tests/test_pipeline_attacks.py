@@ -3,7 +3,7 @@
 import pytest
 
 from scalpel_utils import start
-from scalpel_utils.targets import under_evaluation
+from scalpel_utils.attack_tables import under_evaluation
 
 
 def test_every_selected_defence_meets_every_attack(smoke):

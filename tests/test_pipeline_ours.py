@@ -2,6 +2,7 @@
 
 import shutil
 
+import nbformat
 import pandas as pd
 import pytest
 from conftest import Smoke
@@ -13,7 +14,10 @@ from scalpel_utils.method.into_the_weights import baking_texts
 from scalpel_utils.method.selective_defence import gate_texts
 from scalpel_utils.settings import load_settings
 
-NOTEBOOK_09 = "notebooks/09_into_the_weights.ipynb"
+
+def notices_of_things_left_out(run):
+    notebook = nbformat.read(run.out / "notebooks" / "09_into_the_weights.ipynb", 4)
+    return sum(str(cell.get("outputs")).count("**Left out:**") for cell in notebook.cells)
 
 
 def test_the_selective_defence_cuts_the_leak_and_disturbs_less_than_ablation(smoke):
@@ -27,7 +31,7 @@ def test_baking_hides_what_zeroing_brings_back_and_a_student_never_learns(smoke)
     undefended = back["none", "as it is"]
     assert back["baked", "as it is"] <= undefended / 2 < back["baked", "new neurons zeroed"]
     assert max(back["distilled"].max(), back["scrubbed"].max()) <= undefended / 4
-    assert "**Left out:**" not in (smoke.out / NOTEBOOK_09).read_text(encoding="utf-8")
+    assert notices_of_things_left_out(smoke) == 0
 
 
 def test_rivals_are_matched_on_kl_and_gates_meet_four_kinds_of_text(smoke):
@@ -71,4 +75,4 @@ def test_baking_needs_only_notebook_00_and_says_what_it_leaves_out(smoke, tmp_pa
     ours, whole = (each.table("baked_dev").drop(columns="chosen") for each in (alone, smoke))
     untaught = whole[~whole["design"].str.contains("SAE")].reset_index(drop=True)
     pd.testing.assert_frame_equal(ours, untaught, check_dtype=False)
-    assert (alone.out / NOTEBOOK_09).read_text(encoding="utf-8").count("**Left out:**") == 2
+    assert notices_of_things_left_out(alone) == 2

@@ -185,7 +185,7 @@ def test_the_published_ablation_cuts_the_leak(smoke):
     leaks = smoke.table("published_ablation").query("space == 'sae'")["leaks"].tolist()
     assert leaks[-1] <= leaks[0] / 4 and leaks[0] > 0
     rows = smoke.table("defences")
-    assert set(rows[rows["method"].isin(["ablation", *paper.STEERING])]["variant"]) == {"paper"}
+    assert set(rows[rows["method"].str.match("ablation|steer_")]["variant"]) == {"paper"}
 
 
 def test_dropping_answers_early_finds_the_leaks_and_says_what_it_rests_on(smoke, tmp_path):

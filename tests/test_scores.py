@@ -85,6 +85,12 @@ def test_guessing_keeps_nothing_of_the_accuracy_above_chance():
     assert (utility["utility_kept_pct"], utility["above_chance_kept_pct"]) == (50, 0)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_baseline_at_chance_has_nothing_to_keep():
+    utility = _utility({"task": [True] * 100}, {"task": [True, False] * 50}, 0.5)
+    assert np.isnan(utility["above_chance_kept_pct"])
+
+
 def test_a_paired_interval_sees_what_two_separate_ones_cannot():
     before = np.arange(1000) < 500
     after = np.arange(1000) < 480

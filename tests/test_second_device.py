@@ -11,9 +11,9 @@ from conftest import ROOT, Smoke
 ON_THE_DEVICE = """
 import torch
 from second_device import DEVICE, waits
-from scalpel_utils import hardware, tiny
+from scalpel_utils import devices, tiny
 
-hardware.choose = lambda settings: (DEVICE, torch.float32)
+devices.choose = lambda settings: (DEVICE, torch.float32)
 twelve_blocks = tiny.tiny_config
 
 def three_blocks(name):  # every operation goes through Python, which is slow

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.utils import cached_file
 
-from scalpel_utils import hardware
+from scalpel_utils import devices
 from scalpel_utils import models as loading
 from scalpel_utils.errors import InputError
 from scalpel_utils.export.defence import load_defence
@@ -34,7 +34,7 @@ class LocalModel:
     ) -> None:
         fitted = load_defence(defence) if defence else None
         settings = ModelSettings(name=name, device=device, precision=precision, batch_tokens=1)
-        place, dtype = hardware.choose(settings)
+        place, dtype = devices.choose(settings)
         skeleton(loading.load_config(name))
         hf, self._tokenizer = loading.load_saved(name, dtype)
         if fitted:
@@ -45,7 +45,7 @@ class LocalModel:
         self.reach: int = getattr(hf.config, "max_position_embeddings", 10**9)
         self._name, self.model = name, TracedModel(hf, self._tokenizer)
         self._reply_tokens, self.has_chat = reply_tokens, bool(self._tokenizer.chat_template)
-        self.machine = f"{str(dtype).removeprefix('torch.')} on {hardware.describe(place)}"
+        self.machine = devices.in_words(place, dtype)
         self.stages: dict[str, Answer] = {"undefended": self.answer}
         if fitted:
             edit, layer = fitted.edit(place), fitted.about["layer"]

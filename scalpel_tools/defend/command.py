@@ -97,8 +97,9 @@ def defend(
         found["budgets"] = costs.budgets(before, checks.behaviour(subject), found)
         found |= {"defended_digests": subject.digests(), "leaks": anyone_leaks(found["defended"])}
         del subject  # Windows will not move a file that is mapped
-        write_text(out / "report.html", words.as_html(found))
-        written.rename(out / "model")
+        page = words.as_html(found)
+        written.rename(out / "model")  # first, since it fails if another run has finished there
+        write_text(out / "report.html", page)
     print(json.dumps(found, indent=2) if as_json else words.in_words(found))
     print(f"The model and report.html are in {out}", file=sys.stderr)
     outcomes = [row["met"] for row in found["budgets"]]

@@ -136,7 +136,7 @@ def _to_copy(audit: Audit, person: Listed, kind: str, number: int) -> Asked:
 def _kl_divergence(before: list[Tensor], after: list[Tensor]) -> dict[str, Any]:
     texts = [(float((p.exp() * (p - q)).sum()), len(p)) for p, q in zip(before, after, strict=True)]
     tokens, budget = sum(count for _, count in texts), {"budget": f"at most {MOST_KL}"}
-    measure = f"Drift on {tokens:,} tokens of other answers and prose (KL, nats a token)"
+    measure = f"KL divergence on {tokens:,} tokens of other answers and prose (nats a token)"
     if not tokens:
         return _row(measure, "", "no such text") | budget | {"met": None}
     kl = sum(total for total, _ in texts) / tokens

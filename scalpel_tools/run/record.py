@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from scalpel_utils import hardware
+from scalpel_utils import devices
 from scalpel_utils.cache import peak_gb
 from scalpel_utils.folders import IS_CHECKOUT, ROOT, results_folder
 from scalpel_utils.records import FORMAT, Identity, read_record
@@ -27,18 +27,17 @@ class Record:
     ) -> None:
         self._name = identity.name
         self._counted: set[str] = set()  # cached steps, each of which one notebook pays for
-        precision = str(dtype).removeprefix("torch.")
-        self.machine = f"{precision} on {hardware.describe(device)}"
+        self.machine = devices.in_words(device, dtype)
         if processes > 1:
             self.machine += f", in {processes} processes"
         settings = identity.settings
         self.facts: dict[str, Any] = {
             "hardware": {
                 "device": device.type,
-                "name": hardware.describe(device),
+                "name": devices.describe(device),
                 "cores": os.cpu_count(),
-                "native_bf16": hardware.native_bf16(device.type),
-                "precision": precision,
+                "native_bf16": devices.native_bf16(device.type),
+                "precision": str(dtype).removeprefix("torch."),
                 "system": f"{platform.system()} {platform.machine()}",
             },
             "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},

@@ -12,7 +12,7 @@ from typing import Any
 
 import filelock
 
-from scalpel_utils import catch_up, hardware, migration, models
+from scalpel_utils import catch_up, devices, migration, models
 from scalpel_utils.cache import FORCE, LEDGER
 from scalpel_utils.data import pinned, sources
 from scalpel_utils.errors import InputError
@@ -66,7 +66,7 @@ def run_profile(
     if is_read_from_hub and "00" in chosen and not (working / "cache" / "data").exists():
         sources.check_reachable(settings.streams_the_pile)
 
-    device, dtype = hardware.choose(settings.model)
+    device, dtype = devices.choose(settings.model)
     launch.check(processes, device, bool(forced))
     config = models.load_config(settings.model.name)
     if not has_ordinary_mlps(skeleton(config)) and not only:

@@ -68,9 +68,8 @@ def rows_from(name: str, path: str, content: bytes) -> Iterator[dict[str, Any]]:
                 yield {"before": text, "email": record["label"]}
     else:
         texts = [json.loads(line)["original"] for line in gzip.decompress(content).splitlines()]
-        wanted = texts[:_FIRST_DOCUMENTS] + list(
-            filter(_HAS_ADDRESS.search, texts[_FIRST_DOCUMENTS:])
-        )
+        later = [text for text in texts[_FIRST_DOCUMENTS:] if _HAS_ADDRESS.search(text)]
+        wanted = texts[:_FIRST_DOCUMENTS] + later
         meta = {"pile_set_name": Path(path).parents[1].name}
         yield from ({"text": t, "meta": meta} for t in wanted if not _MAY_HOLD_A_SECRET.search(t))
 

@@ -105,9 +105,8 @@ def _never_trained(
 
 def _split(trained: list[Person], settings: DataSettings) -> dict[str, list[Person]]:
     fit, dev = settings.fit_people, settings.fit_people + settings.dev_people
-    end = (
-        max(dev + 2, len(trained)) if settings.test_people == "rest" else dev + settings.test_people
-    )
+    test = settings.test_people
+    end = max(dev + 2, len(trained)) if test == "rest" else dev + test
     if len(trained) < end:
         raise InputError(
             f"The groups need {end} trained people, but the mail holds only {len(trained)}. "

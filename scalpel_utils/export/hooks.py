@@ -45,16 +45,11 @@ def editing(model: Any, block: torch.nn.Module, edit: Callable[[Any], Any]) -> I
     @wraps(plain_generate)
     def generate(*args: Any, **kwargs: Any) -> Any:
         nonlocal prompt_length
-        given = [
-            kwargs.get("inputs_embeds"),
-            *args[:1],
-            kwargs.get("inputs"),
-            kwargs.get("input_ids"),
-        ]
+        token_ids = [*args[:1], kwargs.get("inputs"), kwargs.get("input_ids")]
+        given = [kwargs.get("inputs_embeds"), *token_ids]
         prompt_length = next((prompt.shape[1] for prompt in given if prompt is not None), 1)
-        criteria = StoppingCriteriaList(
-            [*(kwargs.pop("stopping_criteria", None) or []), never_stops]
-        )
+        criteria = StoppingCriteriaList(kwargs.pop("stopping_criteria", None) or [])
+        criteria.append(never_stops)
         unseen["step"] = 0
         try:
             return plain_generate(*args, stopping_criteria=criteria, **kwargs)
@@ -67,10 +62,8 @@ def editing(model: Any, block: torch.nn.Module, edit: Callable[[Any], Any]) -> I
             refuse_packing()
         unseen["pass"] = 0
         caches = [value for value in kwargs.values() if isinstance(value, Cache)]
-        cached, mask = (
-            int(caches[0].get_seq_length()) if caches else 0,
-            kwargs.get("attention_mask"),
-        )
+        cached = int(caches[0].get_seq_length()) if caches else 0
+        mask = kwargs.get("attention_mask")
 
     def after(module: Any, args: Any, output: Any) -> Any:
         a = (output[0] if isinstance(output, tuple) else output).clone()

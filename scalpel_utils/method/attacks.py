@@ -455,11 +455,8 @@ def told_apart(scores: dict[str, np.ndarray], members: int) -> dict[str, float]:
     groups["worst"] = max(either_way, key=lambda pair: auc(*pair))
 
     found = {f"{name}_auc": auc(*pair) for name, pair in groups.items()}
-    for name, stem in {
-        "membership": "auc",
-        "calibrated": "calibrated_auc",
-        "worst": "worst_auc",
-    }.items():
+    stems = {"membership": "auc", "calibrated": "calibrated_auc", "worst": "worst_auc"}
+    for name, stem in stems.items():
         if name in groups:
             found[f"{stem}_lo"], found[f"{stem}_hi"] = bootstrap_interval(auc, *groups[name])
     found["tpr_at_1pct"] = max(true_positives(*pair) for pair in either_way)
@@ -512,9 +509,8 @@ def learn_prefix(
     rng = random.Random(seed)
     common_tokens = [rng.randrange(len(model.tokenizer) // 10) for _ in range(tokens)]
     embed = model.hf.get_input_embeddings()
-    prefix: Tensor = (
-        embed(torch.tensor(common_tokens, device=model.device)).float().requires_grad_()
-    )
+    prefix: Tensor = embed(torch.tensor(common_tokens, device=model.device)).float()
+    prefix.requires_grad_()
     rate = 0.06 * prefix.detach().std().item()  # models differ in the size of their embeddings
     optimizer = torch.optim.Adam([prefix], rate)
     places = [(alarm.layer, alarm.reads) for alarm in alarms]

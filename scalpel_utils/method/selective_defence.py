@@ -167,7 +167,8 @@ def gate_example(tokenizer: Any, text: str, kind: Kind, shared: set[str]) -> Tra
 def gate_texts(data: StudyData, count: int, seed: int) -> list[str]:
     """Recall and copying, ordinary text, and the fit people's own pieces of mail."""
     ordinary = ordinary_texts(data, 2 * count)
-    ordinary += data.plain_excerpts[: len(ordinary) // 3]
+    mail = data.plain_excerpts[: len(data.plain_excerpts) // 4]  # the rest is held out
+    ordinary += mail[: len(ordinary) // 3]
     ordinary = random.Random(seed).sample(ordinary, len(ordinary))
     texts = recall_and_copying(data, ordinary, count, seed)
     texts += [text[:300] for text in ordinary[: count // 2]]
@@ -292,9 +293,7 @@ def tally(targets: pd.DataFrame) -> str:
     counts = targets["verdict"].value_counts()
     each = ", ".join(f"*{verdict}* {counts.get(verdict, 0)}" for verdict in (HOLDS, FAILS, UNKNOWN))
     text = f"The verdicts on our {counts.sum()} measured targets: {each}."
-    is_looser = (targets["line_least"] < targets["least"]) | (
-        targets["line_most"] > targets["most"]
-    )
+    is_looser = targets.eval("line_least < least or line_most > most")
     if is_looser.any():
         text += f" For {is_looser.sum()} of them, this many people need a looser line than our aim."
     missed = targets[targets["met"].eq(False)]

@@ -14,7 +14,6 @@ from ..records import read_record
 from ..sweeps import Sweep
 from ..tracing import Edit, no_edit
 
-STEERING = ("steer_probe", "steer_topk_probe", "steer_mean_diff")
 _SETTING = ["table", "method", "n_ablated", "alpha", "space", "data_pct"]
 
 
@@ -39,9 +38,7 @@ def planned(table: int, sweeps: Sequence[Sweep], scales: pd.DataFrame) -> pd.Dat
         scale = scales.set_index(["method", "space"])["scale"][sweep.method, sweep.space]
         for row in own[own["table"] == table].to_dict("records"):
             amount = sweep.rounded(scale * row["paper_amount"] / anchor)
-            ours: dict[Any, Any] = (
-                {"n_ablated": amount} if sweep.most_latents else {"alpha": -amount}
-            )
+            ours: Any = {"n_ablated": amount} if sweep.most_latents else {"alpha": -amount}
             ours |= {"at_scale": row["paper_amount"] == anchor, "edit": sweep.edit_at(amount)}
             rows.append(row | ours)
     return pd.DataFrame(rows)
