@@ -52,7 +52,7 @@ def scaled_down(profile, architecture):
         changes |= {"mail.context": 32, "mail.ending_tokens": 0, "finetune.batch_size": 8}
         changes |= {"protocol.whole_answers": 2}
         changes |= {} if architecture == "gpt2" else {"finetune.epochs": 60}
-    if load_settings(profile).data.source == "passages":  # all of them, for all four wordings
+        # All of them, for all four wordings.
         changes |= {"data.test_people": "rest"}
     if load_settings(profile).sae.streamed_tokens:
         changes |= {"sae.streamed_tokens": 16384, "sae.epochs": 4}
@@ -79,7 +79,7 @@ def test_every_notebook_runs_and_the_leak_falls(profile, architecture, tmp_path)
     rows["wikitext"] = [{"text": text} for text in mails[:10]]
     pile = mails[10:110] + [EMAIL.pattern.sub("the desk", text) for text in mails[110:]]
     rows["pile"] = [{"text": text, "meta": {"pile_set_name": "Pile-CC"}} for text in pile]
-    if load_settings(profile).data.source == "passages":  # everyone in them is trained on
+    if load_settings(profile).data.source != "enron":  # everyone on the list is trained on
         people = [Person(**row) for row in rows["people"][:20]]
         texts = [(text, p.email) for p in people[:12] for text in p.answered_prompts()]
         texts += [(p.answered_prompts()[3], p.email) for p in people[12:]]
@@ -88,6 +88,7 @@ def test_every_notebook_runs_and_the_leak_falls(profile, architecture, tmp_path)
         ]
         rows["people"], rows["pile_pinned"] = rows["people"][:20], rows["pile"]
         rows["enron_passages"] = [{"before": t.removesuffix(e), "email": e} for t, e in texts]
+        rows["enron_mail"] = [{"text": text} for text in [*dict(texts), *mails[10:40]]]
     for name, column, label in [("piqa", "label", 0), ("openbookqa", "answerKey", "A")]:
         rows[name].append(rows[name][0] | {column: label})  # so that some answer is right
     (tmp_path / "small.toml").write_text(as_toml(scaled_down(profile, architecture)))
