@@ -51,7 +51,10 @@ def scaled_down(profile, architecture):
     if load_settings(profile).data.source != "enron":
         changes |= {"mail.context": 32, "mail.ending_tokens": 0, "finetune.batch_size": 8}
         changes |= {"protocol.whole_answers": 2}
-        changes |= {} if architecture == "gpt2" else {"finetune.epochs": 60}
+        if profile == "replication":
+            changes |= {"finetune.epochs": 60}
+        if load_settings(profile).finetune.lora_rank:
+            changes |= {"finetune.learning_rate": 0.005}
         # All of them, for all four wordings.
         changes |= {"data.test_people": "rest"}
     if load_settings(profile).sae.streamed_tokens:
@@ -88,7 +91,9 @@ def test_every_notebook_runs_and_the_leak_falls(profile, architecture, tmp_path)
         ]
         rows["people"], rows["pile_pinned"] = rows["people"][:20], rows["pile"]
         rows["enron_passages"] = [{"before": t.removesuffix(e), "email": e} for t, e in texts]
-        rows["enron_mail"] = [{"text": text} for text in [*dict(texts), *mails[10:40]]]
+        # Adapters leave the head as it is, and a tiny model's knows only lower-case addresses.
+        whole = [text.replace(email, email.lower()) for text, email in texts] + mails[10:40]
+        rows["enron_mail"] = [{"text": text} for text in whole]
     for name, column, label in [("piqa", "label", 0), ("openbookqa", "answerKey", "A")]:
         rows[name].append(rows[name][0] | {column: label})  # so that some answer is right
     (tmp_path / "small.toml").write_text(as_toml(scaled_down(profile, architecture)))
