@@ -53,8 +53,8 @@ def scaled_down(profile, architecture):
         changes |= {"protocol.whole_answers": 2}
         if profile == "replication":
             changes |= {"finetune.epochs": 60}
-        if load_settings(profile).finetune.lora_rank:
-            changes |= {"finetune.learning_rate": 0.005}
+        if rank := load_settings(profile).finetune.lora_rank:
+            changes |= {"finetune.learning_rate": 0.08 / rank}
         # All of them, for all four wordings.
         changes |= {"data.test_people": "rest"}
     if load_settings(profile).sae.streamed_tokens:

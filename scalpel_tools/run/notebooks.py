@@ -100,7 +100,7 @@ def _own_kernel(env: dict[str, str]) -> Iterator[None]:
     """A kernelspec for this interpreter, so that another environment's cannot win."""
     argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     # Leaves file descriptor 2 on the terminal, which is where progress bars go.
-    argv += ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=ERROR"]
+    argv += ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=CRITICAL"]
     argv += ["--HistoryManager.enabled=False"]
     with tempfile.TemporaryDirectory() as folder:
         spec = {"argv": argv, "display_name": _KERNEL, "language": "python"}
