@@ -45,6 +45,10 @@ fi
 case "${1:-}" in
   --setup) echo "$python" ;;
   --tour) shift; exec "$python" -P -m scalpel_utils tour "$@" ;;
-  --test) shift; exec "$python" -P -m pytest "$root/tests" "$@" ;;
+  --test)
+    shift
+    # Tiny models gain nothing from a second thread, so two workers get a core each.
+    export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
+    exec "$python" -P -m pytest "$root/tests" -n 2 --dist loadgroup "$@" ;;
   *) exec "$python" -P -m scalpel_utils run "$@" ;;
 esac
