@@ -26,7 +26,8 @@ def printed(path):
 
 def assert_it_shows_the_whole_idea(path):
     text = printed(path)
-    found = re.findall(r"of 12 (\w+), (\d+) leak, and the attack \w+ (\d+)", text)
+    # The published copy is from an older commit, which says "exposes".
+    found = re.findall(r"of 12 (\w+), (\d+) leak, and the attack (?:extracts|exposes) (\d+)", text)
     counts = {group: (int(leaked), int(got)) for group, leaked, got in found}
     assert text.count("LEAK") >= 2 and counts["strangers"] == (0, 0)
     assert counts["members"][0] == 0 and counts["members"][1] >= 3  # chance gives one or two
