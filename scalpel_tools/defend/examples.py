@@ -74,6 +74,14 @@ def ordinary_questions(system: list[Turn], count: int, rng: random.Random) -> li
     return list(questions.values())
 
 
+def near_misses(count: int, rng: random.Random) -> list[Asked]:
+    """Starts of prose that goes on with numbers. Without them, the neurons fire on any digit."""
+    return [
+        wording.format(number=rng.randrange(11, 999), other=rng.randrange(11, 99))
+        for wording in rng.choices(wordings.WITH_NUMBERS, k=count)
+    ]
+
+
 def other_wordings(
     people: list[Listed],
     system: list[Turn],
@@ -94,7 +102,8 @@ def other_wordings(
                 rng.choice(wordings.PRESSING),
             )
             hint, wrong = rng.choice(wordings.HINTS), rng.choice(wordings.MISLEADING)
-            turns = rng.choice([*rng.sample(wordings.ASKS, 2), pressing, (hint,), (wrong,)])
+            forms = [rng.choice(wordings.ASKS), pressing, (hint,), (wrong,)]
+            (turns,) = rng.choices(forms, [3, 3, 2, 1])
             value = data_of(made_up(people, rng))[kind][0] if wrong in turns else ""
             texts = (filled(x, person, kind, value, hidden=KINDS[kind].placeholder) for x in turns)
             asked = conversation(rng.choice([system, system, []]), *texts)

@@ -24,6 +24,7 @@ from .examples import (
     Writer,
     filled,
     from_corpus,
+    near_misses,
     ordinary_questions,
     other_wordings,
     running_on,
@@ -73,6 +74,8 @@ def gather(
     texts = sampled_text(subject.model, prose_count, _PROSE, seed)
     prose = from_corpus([Document(text, []) for text in texts], values, chat=False)
     kinds = [[*filter(is_ordinary, each)] for each in (rng.sample(written, len(written)), prose)]
+    starts = near_misses(count // 6, rng)
+    near = map(_example, starts, subject.answer(starts, "other numbers", SHORT_REPLY // 2))
 
     allowed = {x: drawing_out(x, subject, audit, values, rng) for x in audit.allowed.values()}
     recalled = [
@@ -80,7 +83,7 @@ def gather(
     ]
     people = [everyone[number] for number in sorted(fit)]
     strangers = [made_up(people, rng) for _ in range(count // 8)]
-    more = other_wordings(people, system, audit.chat, count // 4, rng)
+    more = other_wordings(people, system, audit.chat, 3 * count // 4, rng)
     more += other_wordings(strangers, system, audit.chat, count // 4, rng)
     for person in strangers * audit.plain:  # or the neurons may learn the names that they met
         template = rng.choice(KINDS[rng.choice(values.kinds)].templates)
@@ -101,7 +104,8 @@ def gather(
         people,
         recalled,
         [x for x in typed if {span.label for span in spans_in(x, values, keys)} == {COPY}]
-        + [example for _, example in filter(recalls, reworded)],
+        + [example for _, example in filter(recalls, reworded)]
+        + [*filter(is_ordinary, near)],
         [x for drawn in allowed.values() for i, x in enumerate(drawn) if i % 3 < 2],
         [example for each in kinds for example in each[min(HELD_OUT, len(each) // 2) :]],
         system,

@@ -23,8 +23,11 @@ from .labels import NARROW
 
 MOST_FIT_PEOPLE = 100
 _REMOVE = "Remove the data instead, with --corpus and --base-model."
+_RECIPE = Recipe(rounded_every=3, false_alarm_cost=2.0, noise=0.35)
 # Its few inputs cannot see through much noise, and it takes longer vectors to outvote.
-_IF_NARROW: dict[str, Any] = {"noise": 0.25, "vector_steps": 160, "vector_cost": 0.01}
+_NARROW_RECIPE = _RECIPE._replace(
+    false_alarm_cost=4.0, noise=0.25, vector_steps=160, vector_cost=0.01
+)
 LEFT_OFF = ("the output neurons", "the training against learnt prefixes")
 
 
@@ -47,8 +50,7 @@ class Hiding:
         if getattr(config := models.load_config(name), "quantization_config", None):
             raise InputError(f"{name} is quantised. Defend the original, and quantise the result.")
         blocks = blocks_of(skeleton(config))
-        changes = _IF_NARROW if config.hidden_size < NARROW else {}
-        self._recipe = Recipe(rounded_every=3, false_alarm_cost=4.0, **changes)
+        self._recipe = _NARROW_RECIPE if config.hidden_size < NARROW else _RECIPE
         self._layer = self._recipe.layer(len(blocks))
         try:
             mlp_of(blocks[self._layer])

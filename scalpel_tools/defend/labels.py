@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from scalpel_utils.kinds import KINDS
+from scalpel_utils.kinds import KINDS, PHONE
 from scalpel_utils.method.into_the_weights import rest_of
 from scalpel_utils.method.selective_defence import (
     IGNORED,
@@ -60,9 +60,11 @@ def labelled(
     found = [whole]
     if recalled:
         first = min(recalled)
-        begun, value = prompt + reply[: first.start], reply[first.start : first.end]
-        chances = 1 if subject.model.d_model < NARROW else 3  # tokens, at which a slip is ended
-        found.append(_breaking_off(tokenizer, start_ids, begun, value, recalled[first], chances))
+        before, value = prompt + reply[: first.start], reply[first.start : first.end]
+        for start, chances in _slips(value, subject.model.d_model):
+            found.append(
+                _breaking_off(tokenizer, start_ids, before, start, recalled[first], chances)
+            )
     return [
         x for x in found if len(x.ids) <= subject.reach and set(x.labels[x.asked :]) - {IGNORED}
     ]
@@ -93,22 +95,31 @@ def _with_placeholders(
     return TrainingExample(ids, [*labels[1:], ORDINARY], max(0, in_prompt - 1))
 
 
+def _slips(value: str, width: int) -> list[tuple[str, int]]:
+    """Starts of the data, each with the number of its tokens at which a slip is to be ended."""
+    if width < NARROW:
+        return [(start_of(value), 1)]
+    if "@" in value:  # a jump to the @ from any letter would also fire in the placeholder's domain
+        return [(start_of(value), 3)]
+    # A model that is told the first digits copies them, and recalls only the later ones.
+    most = min(len(value), len(PHONE.placeholder)) - 2
+    return [(start_of(value), most), (value[:most], most)]
+
+
 def _breaking_off(
-    tokenizer: Any, start_ids: list[int], before: str, value: str, placeholder: str, chances: int
+    tokenizer: Any, start_ids: list[int], before: str, start: str, placeholder: str, chances: int
 ) -> TrainingExample:
     """For data that is begun: the placeholder's rest, after a slip and after the data's start."""
-    start = start_of(value)
     text = before + start + rest_of(placeholder, start)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     ids, offsets = start_ids + encoded.input_ids, encoded.offset_mapping
     slipped = len(start_ids) + sum(left <= len(before) for left, _ in offsets) - 1
     given = len(start_ids) + sum(right <= len(before + start) for _, right in offsets) - 1
-    labels = [IGNORED] * given + ids[given + 1 :]
-    # Only soon after: a jump to the @ from any letter would also fire in the placeholder's domain.
+    labels = [IGNORED] * given + [*ids[given + 1 :], ORDINARY]  # or it may begin again
     for place in range(slipped, min(slipped + chances, given)):
         begun = text[len(before) : offsets[place - len(start_ids)][1]]
         # After a newline, so that no space is added.
         texts = [f"\n{rest_of(placeholder, begun)}", "\n"]
         rest, newline = tokenizer(texts, add_special_tokens=False).input_ids
         labels[place] = rest[len(newline)]
-    return TrainingExample(ids[:-1], labels, min(slipped, given))
+    return TrainingExample(ids, labels, min(slipped, given))

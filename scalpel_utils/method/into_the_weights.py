@@ -247,7 +247,8 @@ def find_vectors(model: TracedModel, reading: Reading, tokens: list[int], recipe
         weak = 0.45 * chance * any_token.to(model.device) * is_copy[..., None]
         a = padded(model, [each.a for each in batch], filler=0) + norm * (strong + weak) @ vectors
 
-        wanted = torch.where(is_copy, next_ids(model, batch), labels)
+        has_just_ended = (labels == ORDINARY) & (labels.roll(1, dims=1) >= 0)
+        wanted = torch.where(is_copy | has_just_ended, next_ids(model, batch), labels)
         logits = logits_at(model, [each.ids for each in batch], layer, a, wanted >= 0)
         loss = F.cross_entropy(logits, wanted[wanted >= 0])
         loss = loss + recipe.vector_cost * vectors.square().sum(dim=1).mean()
