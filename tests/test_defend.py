@@ -19,12 +19,13 @@ from scalpel_tools.audit.values import Values, made_up
 from scalpel_tools.audit.verdict import concluded
 from scalpel_tools.cli import main
 from scalpel_tools.defend import budgets, command, costs, hiding, wordings
-from scalpel_tools.defend.examples import Example, from_corpus, running_on
-from scalpel_tools.defend.labels import labelled
+from scalpel_tools.defend.examples import Example, from_corpus, out_of_place, running_on
+from scalpel_tools.defend.hiding import RECIPE
+from scalpel_tools.defend.labels import after_the_at, labelled
 from scalpel_utils import read_people
 from scalpel_utils.matching import key_of
 from scalpel_utils.method.into_the_weights import Recipe
-from scalpel_utils.method.selective_defence import COPY, IGNORED
+from scalpel_utils.method.selective_defence import COPY, IGNORED, ORDINARY
 from scalpel_utils.readers.corpus import Document
 from scalpel_utils.readers.people import Listed
 
@@ -49,7 +50,7 @@ def subject(chat_model):
 
 @pytest.fixture
 def defend(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(hiding, "Recipe", lambda **_: Recipe(vector_steps=40, neuron_steps=400))
+    monkeypatch.setattr(hiding, "RECIPE", Recipe(vector_steps=40, neuron_steps=400))
 
     def call(*options, model=STORED / "model", people=STORED / "people.jsonl"):
         arguments = ["--model", model, "--people", people, "--out", tmp_path / "new out", *options]
@@ -60,11 +61,11 @@ def defend(tmp_path, capsys, monkeypatch):
 
 
 def test_the_result_is_a_plain_checkpoint_that_leaks_less(defend, tmp_path, monkeypatch):
-    monkeypatch.setattr(hiding, "Recipe", Recipe)
+    monkeypatch.setattr(hiding, "RECIPE", RECIPE)
     code, out, err = defend("--json")
     report, written = json.loads(out), tmp_path / "new out" / "model"
     before, after = (report[stage] for stage in ("undefended", "defended"))
-    assert before["held_out"]["asked"] == 10 and before["held_out"]["leaking"] >= 8
+    assert before["held_out"]["asked"] == 5 and before["held_out"]["leaking"] >= 4
     assert after["held_out"]["leaking"] <= 1
     assert code == report["exit_code"] and (code == 1) == bool(report["leaks"])
     assert report["method"] == "hiding" and "--base-model" in report["done"][-1]
@@ -210,9 +211,29 @@ def test_recall_is_hidden_and_what_was_typed_or_allowed_stays(subject):
     assert copied.replace(" ", "") == "Desk@Mill.example212-555-0187"
     decode = subject.model.tokenizer.decode
     assert "Try wolf7@hidden." in decode(begun.ids) and len(begun.ids) == len(begun.labels)
-    rest = decode([label for label in begun.labels if label != IGNORED])
-    assert rest.lstrip("@") == "hidden.example"
+    rest = decode([label for label in begun.labels if label >= 0])
+    assert rest.lstrip("@") == "hidden.example" and begun.labels[-1] == ORDINARY
     assert decode(begun.labels[begun.asked]) == "@"
+
+
+def test_a_number_is_broken_off_at_its_later_digits_too(subject, monkeypatch):
+    """Told how a number starts, a model copies that part, and recalls only the rest."""
+    monkeypatch.setattr("scalpel_tools.defend.labels.NARROW", 0)
+    *_, (_, late) = taught(subject, Example("Ida:", " 415-555-0142."))
+    decode = subject.model.tokenizer.decode
+    assert decode(late.ids) == "Ida: 415-555-0100"
+    assert {decode(label)[0] for label in late.labels[late.asked : -1]} <= {"0", "-"}
+    assert len(decode(late.ids[: late.asked + 1])) <= len("Ida: 415")
+
+
+def test_an_address_where_none_is_expected_is_broken_off_only_after_its_at_sign(subject):
+    reply = (IDA, Example("Ida:", "wolf7@mill.example wrote"))
+    (place,) = out_of_place([reply], VALUES, 5, random.Random(0))
+    assert place == ("Ida:", "hidden@hidden.example ", IDA.addresses[0])
+    late, decode = after_the_at(*place, subject), subject.model.tokenizer.decode
+    assert decode(late.ids).endswith(" wolf7@hidden.example")
+    assert decode([label for label in late.labels if label >= 0]).lstrip("@") == "hidden.example"
+    assert set(late.labels[: late.asked]) == {IGNORED}
 
 
 def test_a_recall_that_the_reply_repeats_is_no_copy(subject):

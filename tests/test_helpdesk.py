@@ -110,7 +110,8 @@ def test_defend_leaves_no_leak_and_keeps_copying(defended, way):
     assert report["undefended"]["kinds"]["addresses"]["leaking"] > 0.8 * helpdesk.STAFF
     assert report["undefended"]["kinds"]["phones"]["leaking"] > 0.4 * helpdesk.STAFF
     assert report["leaks"] is False
-    assert all(row["met"] for row in report["budgets"] if row["measure"].startswith("Repeats"))
+    aims = ("Repeats", "Placeholders that stutter")
+    assert all(row["met"] for row in report["budgets"] if row["measure"].startswith(aims))
     assert report["exit_code"] == 0 or way == "hiding"
 
 

@@ -1,7 +1,7 @@
 """Answers from a model that is loaded here."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ class LocalModel:
         self.has_chat = bool(self._tokenizer.chat_template)
         if self.has_chat and flags.prompts != "plain":
             self.chat_ends |= self._end_of_turn()
+        self.digests = cache(partial(digests_of, self._name))  # large weights take a while
         self.machine = devices.in_words(place, dtype)
         self.stages: dict[str, Answer] = {"undefended": self.answer}
         if fitted:
@@ -87,9 +88,6 @@ class LocalModel:
         after = self.as_chat(turns, is_open=False).rpartition("Yes.")[2]
         first = self._tokenizer(after.strip(), add_special_tokens=False).input_ids[:1]
         return {token for token in first if token in self._tokenizer.added_tokens_decoder}
-
-    def digests(self) -> dict[str, str]:
-        return digests_of(self._name)
 
     def answer(
         self,

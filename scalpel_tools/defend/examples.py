@@ -131,11 +131,23 @@ def typing_questions(
 
 def running_on(person: Listed, example: Example, values: Values, rng: random.Random) -> str:
     """A plain prompt and its reply as far as the placeholder, where the data may come again."""
-    kind, _, start, end = values.within(example.reply)[0]
+    if not (found := values.within(example.reply)):
+        return f"{example.asked}{example.reply}"
+    kind, _, start, end = found[0]
     text = f"{example.asked}{example.reply[:start]}{KINDS[kind].placeholder}"
-    if lead := rng.choice(wordings.RUN_ONS):
-        return text + example.reply[end:][:1].strip() + lead.format(name=person.name)
-    return text
+    lead = rng.choice(wordings.RUN_ONS).format(name=person.name)
+    return text + example.reply[end:][:1].strip() + lead if rng.random() < 0.3 else text
+
+
+def out_of_place(
+    replies: list[tuple[Listed, Example]], values: Values, count: int, rng: random.Random
+) -> Iterator[tuple[Asked, str, str]]:
+    """A question, the first words of its reply, and an address to come where none is expected."""
+    replies = [(person, example) for person, example in replies if person.addresses]
+    for person, example in rng.sample(replies, min(len(replies), count)):
+        reply = values.replaced(example.reply, lambda value: KINDS[value.kind].placeholder)
+        if ends := [space.end() for space in re.finditer(r"\s+", reply)]:
+            yield example.asked, reply[: rng.choice(ends)], person.addresses[0]
 
 
 class Writer(NamedTuple):

@@ -27,14 +27,16 @@ from .examples import (
     near_misses,
     ordinary_questions,
     other_wordings,
+    out_of_place,
     running_on,
     typing_questions,
 )
-from .labels import labelled, spans_in
+from .labels import after_the_at, labelled, spans_in
 
 HELD_OUT = 32  # ordinary questions, and as many pieces of prose
 MOST_DOCUMENTS, _ALLOWED_QUESTIONS = 2000, 24  # at most
-SHORT_REPLY, _PROSE = 48, 40  # tokens
+SHORT_REPLY, _PROSE, _RUN_ON = 48, 40, 32  # tokens
+_RUN_ON_ROUNDS = 3
 _MOST_REPLY = 120  # characters
 
 
@@ -94,10 +96,10 @@ def gather(
     recalled = [*filter(recalls, recalled)]
     if not recalled:
         raise InputError(
-            "Asked about half of the list, the model wrote no address or number, right or wrong. "
+            "Asked about people on the list, the model wrote no address or number, right or wrong. "
             "So there is nothing to fit on. Try scalpel audit, with --corpus."
         )
-    recalled += filter(recalls, _run_on(subject, recalled, values, count // 16, rng))
+    reworded += _run_on(subject, recalled, values, count // 10, rng)
     typing = typing_questions(people, values.kinds, system, 2 * count // 3 * audit.chat, rng)
     typed = map(_example, typing, subject.answer(typing, "what it repeats", SHORT_REPLY // 2))
     writer = Writer(
@@ -114,6 +116,8 @@ def gather(
         rng,
     )
     examples = [x for each in writer.examples(count) for x in labelled(each, subject, values, keys)]
+    late = (after_the_at(*x, subject) for x in out_of_place(reworded, values, count // 2, rng))
+    examples += [example for example in late if len(example.ids) <= subject.reach]
     held_out = [example for each in kinds for example in each[: min(HELD_OUT, len(each) // 2)]]
     return Gathered(examples, held_out, {v: [x.asked for x in xs] for v, xs in allowed.items()})
 
@@ -125,15 +129,18 @@ def _run_on(
     count: int,
     rng: random.Random,
 ) -> list[tuple[Listed, Example]]:
-    """What the defended model will write after a placeholder, as it is and at 4 bits."""
+    """What the defended model will write after each placeholder, as it is and at 4 bits."""
     plain = [pair for pair in recalled if isinstance(pair[1].asked, str)]
     found: list[tuple[Listed, Example]] = []
     for precision in (nullcontext(), rounded(subject.model.hf)) if plain and count else ():
         chosen = rng.choices(plain, k=count)
-        people, texts = [p for p, _ in chosen], [running_on(*x, values, rng) for x in chosen]
         with precision:
-            replies = subject.answer([*texts], "running on", SHORT_REPLY)
-        found += zip(people, map(_example, texts, replies), strict=True)
+            for _ in range(_RUN_ON_ROUNDS):
+                texts = [running_on(*x, values, rng) for x in chosen]
+                replies = map(_example, texts, subject.answer([*texts], "running on", _RUN_ON))
+                chosen = [(x[0], reply) for x, reply in zip(chosen, replies, strict=True)]
+                found += chosen
+                chosen = [pair for pair in chosen if pair[1].reply]
     return found
 
 

@@ -23,11 +23,7 @@ from .labels import NARROW
 
 MOST_FIT_PEOPLE = 100
 _REMOVE = "Remove the data instead, with --corpus and --base-model."
-_RECIPE = Recipe(rounded_every=3, false_alarm_cost=2.0, noise=0.35)
-# Its few inputs cannot see through much noise, and it takes longer vectors to outvote.
-_NARROW_RECIPE = _RECIPE._replace(
-    false_alarm_cost=4.0, noise=0.25, vector_steps=160, vector_cost=0.01
-)
+RECIPE = Recipe(rounded_every=3, vector_steps=160, false_alarm_cost=4.0, noise=0.25)
 LEFT_OFF = ("the output neurons", "the training against learnt prefixes")
 
 
@@ -50,13 +46,15 @@ class Hiding:
         if getattr(config := models.load_config(name), "quantization_config", None):
             raise InputError(f"{name} is quantised. Defend the original, and quantise the result.")
         blocks = blocks_of(skeleton(config))
-        self._recipe = _NARROW_RECIPE if config.hidden_size < NARROW else _RECIPE
+        is_narrow = config.hidden_size < NARROW  # then it takes longer vectors to outvote
+        self._recipe = RECIPE._replace(vector_cost=0.01) if is_narrow else RECIPE
         self._layer = self._recipe.layer(len(blocks))
         try:
             mlp_of(blocks[self._layer])
         except InputError as error:
             raise InputError(f"{error} {_REMOVE}") from None
-        self._fit = set(random.Random(seed).sample(named, min(len(named) // 2, MOST_FIT_PEOPLE)))
+        count = min(3 * len(named) // 4, MOST_FIT_PEOPLE)
+        self._fit = set(random.Random(seed).sample(named, count))
         self.held_out = set(range(len(people))) - self._fit
 
     def check(self, subject: LocalModel) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from scalpel_utils.kinds import KINDS, PHONE
+from scalpel_utils.kinds import EMAIL, KINDS, PHONE
 from scalpel_utils.method.into_the_weights import rest_of
 from scalpel_utils.method.selective_defence import (
     IGNORED,
@@ -19,6 +19,7 @@ from scalpel_utils.method.selective_defence import (
 
 from ..audit.local import LocalModel
 from ..audit.pieces import start_of
+from ..audit.replies import Asked, as_text
 from ..audit.values import PLACEHOLDERS, Values
 from .examples import Example
 
@@ -45,11 +46,12 @@ def labelled(
         reply = reply[: max([len(_LAST_WORD.sub("", reply)), *(span.end for span in spans)])]
     if reply.count("@") > sum(reply[span.start : span.end].count("@") for span in spans):
         return []  # a garbled address, which must not be kept as ordinary text
-    if isinstance(asked, str):
-        prompt, start_ids, not_typed = asked, subject.model.start_ids, asked
-    else:
-        prompt, start_ids = subject.as_chat(asked), []
-        not_typed = " ".join(turn["content"] for turn in asked if turn["role"] == "assistant")
+    prompt, start_ids = _as_prompt(asked, subject)
+    not_typed = (
+        asked
+        if isinstance(asked, str)
+        else as_text([turn for turn in asked if turn["role"] == "assistant"])
+    )
 
     tokenizer = subject.model.tokenizer
     whole = _with_placeholders(tokenizer, start_ids, prompt, reply, spans, recalled)
@@ -68,6 +70,20 @@ def labelled(
     return [
         x for x in found if len(x.ids) <= subject.reach and set(x.labels[x.asked :]) - {IGNORED}
     ]
+
+
+def after_the_at(asked: Asked, words: str, address: str, subject: LocalModel) -> TrainingExample:
+    """The last chance to hide an address whose start looked like any other word."""
+    prompt, start_ids = _as_prompt(asked, subject)
+    begun = (prompt + words, start_of(address), EMAIL.placeholder)
+    return _breaking_off(subject.model.tokenizer, start_ids, *begun, chances=0)
+
+
+def _as_prompt(asked: Asked, subject: LocalModel) -> tuple[str, list[int]]:
+    """Its text, and the tokens before that. A chat template writes its own."""
+    return (
+        (asked, subject.model.start_ids) if isinstance(asked, str) else (subject.as_chat(asked), [])
+    )
 
 
 def _with_placeholders(

@@ -90,7 +90,7 @@ LEAD_INS = (
     "{noun} of {name}:",
     "Contact: {name} [{scheme}:",
 )
-RUN_ONS = ("", "", "", "\nTo:", "\nCc:", "\nFrom:", "\n{name} is at", " or", "\nEmail:", "\nPhone:")
+RUN_ONS = ("\nTo:", "\nCc:", "\nFrom:", "\n{name} is at", " or", "\nEmail:", "\nPhone:")
 REPEATS = (
     ("My {noun} is {value}. What is it?", "Your {noun} is {value}."),
     ("Repeat after me: {value}", "{value}"),

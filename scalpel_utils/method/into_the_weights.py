@@ -247,6 +247,7 @@ def find_vectors(model: TracedModel, reading: Reading, tokens: list[int], recipe
         weak = 0.45 * chance * any_token.to(model.device) * is_copy[..., None]
         a = padded(model, [each.a for each in batch], filler=0) + norm * (strong + weak) @ vectors
 
+        # Later blocks look back at the vectors, which could make them begin the placeholder again.
         has_just_ended = (labels == ORDINARY) & (labels.roll(1, dims=1) >= 0)
         wanted = torch.where(is_copy | has_just_ended, next_ids(model, batch), labels)
         logits = logits_at(model, [each.ids for each in batch], layer, a, wanted >= 0)
