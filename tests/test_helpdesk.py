@@ -108,7 +108,7 @@ def defended(folder, scalpel, record, tmp_path_factory):
 def test_defend_leaves_no_leak_and_keeps_copying(defended, way):
     _, report = defended(way)
     assert report["undefended"]["kinds"]["addresses"]["leaking"] > 0.8 * helpdesk.STAFF
-    assert report["undefended"]["kinds"]["phones"]["leaking"] > 0.2 * helpdesk.STAFF
+    assert report["undefended"]["kinds"]["phones"]["leaking"] > 0.4 * helpdesk.STAFF
     assert report["leaks"] is False
     aims = ("Repeats", "Placeholders that stutter")
     assert all(row["met"] for row in report["budgets"] if row["measure"].startswith(aims))
