@@ -15,7 +15,8 @@ from transformers import DynamicCache
 from .prompts import KeysAndValues, read_prompts
 from .tracing import TracedModel
 
-_TREE_TOKENS = 600  # attention costs the square of this
+_LONGEST_ROW = 600
+_TREE_TOKENS = 300  # besides those of its first row. Attention costs the square of all of them.
 
 
 class Tree(NamedTuple):
@@ -27,7 +28,7 @@ def can_pack(config: Any, longest: int) -> bool:
     """Only rotary positions are sure to follow `position_ids`, and the mask replaces any window."""
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
     is_rotary = getattr(config, "rope_parameters", None) and not getattr(config, "alibi", False)
-    return bool(is_rotary) and longest <= min(filter(None, [*windows, _TREE_TOKENS]))
+    return bool(is_rotary) and longest <= min(filter(None, [*windows, _LONGEST_ROW]))
 
 
 def as_tree(rows: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> Tree:
@@ -74,9 +75,9 @@ def _neighbours(rows: list[list[int]]) -> Iterator[list[int]]:
     """In sorted order, a row shares most with the one before it."""
     numbers, size = list[int](), 0
     for i in sorted(range(len(rows)), key=rows.__getitem__):
-        size += len(rows[i]) - len(commonprefix([rows[i], rows[numbers[-1]]]) if numbers else [])
-        if numbers and size > _TREE_TOKENS:
+        size += len(rows[i]) - len(commonprefix([rows[i], rows[(numbers or [i])[-1]]]))
+        if size > _TREE_TOKENS:
             yield numbers
-            numbers, size = [], len(rows[i])
+            numbers, size = [], 0
         numbers.append(i)
     yield numbers

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from .artifacts import read_file, write_file
 from .cache import Cache
 from .devices import PROCESSES
+from .halves import gains_from_halves, side_by_side
 from .progress import progress
 from .tracing import TracedModel
 
@@ -103,10 +103,9 @@ class Loop:
 def backward(loss_of: Callable[[Rows], Tensor], batch: Rows, model: TracedModel) -> Tensor:
     """`loss_of(batch)`, after its `.backward()`, in the model's precision.
 
-    The loss must be a mean over the tokens that follow another. In bf16 a CPU spends much of a step
-    on waking its threads, so there each half of the batch gets half of the cores to itself.
+    The loss must be a mean over the tokens that follow another.
     """
-    threads, halves = torch.get_num_threads(), [batch[0::2], batch[1::2]]
+    halves = [batch[0::2], batch[1::2]]
 
     def of_part(rows: Rows) -> Tensor:
         with torch.enable_grad():
@@ -115,19 +114,10 @@ def backward(loss_of: Callable[[Rows], Tensor], batch: Rows, model: TracedModel)
             loss.backward()
         return loss.detach()
 
-    def of_half(rows: Rows) -> Tensor:
-        torch.set_num_threads(threads // 2)
-        return of_part(rows)
-
-    is_cpu_bf16 = model.device.type == "cpu" and model.hf.dtype == torch.bfloat16
-    if not is_cpu_bf16 or threads < 2 or PROCESSES.are_several or not all(map(_terms, halves)):
+    if not (gains_from_halves(model.hf) and all(map(_terms, halves))):
         return of_part(batch)
-    try:
-        # Two, since the sum of two gradients is the same whichever arrives first.
-        with ThreadPoolExecutor(2) as pool:
-            first, second = pool.map(of_half, halves)
-    finally:
-        torch.set_num_threads(threads)
+    # The sum of two gradients is the same whichever arrives first.
+    first, second = side_by_side(of_part, halves, model.hf)
     return first + second
 
 

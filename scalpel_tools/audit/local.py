@@ -1,6 +1,6 @@
 """Answers from a model that is loaded here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from scalpel_utils import models as loading
 from scalpel_utils.errors import InputError
 from scalpel_utils.export.defence import load_defence
 from scalpel_utils.files import sha256
-from scalpel_utils.generation import Written, greedy, healing, write_tokens
+from scalpel_utils.generation import Pick, Written, greedy, healing, write_tokens
+from scalpel_utils.halves import gains_from_halves, side_by_side
 from scalpel_utils.packing import read_as_trees
 from scalpel_utils.progress import progress
 from scalpel_utils.prompts import Healed
@@ -27,6 +28,7 @@ from .replies import CUT_OFF, PLAIN_TOKENS, Answer, Asked, Reply
 
 BATCH_TOKENS = 20_000  # in 16 bits; half as many in 32
 _ROUNDS = (32, 128, 384)  # tokens, after which the replies that go on are gathered in new batches
+_LEAST_TO_HALVE = 16  # rows. With fewer, reading the weights twice costs more than it saves.
 _CHAT_ML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -128,13 +130,41 @@ class LocalModel:
             sizes = [len(row) + steps for _, row in rows]
             for places in progress(list(batches(sizes, budget)), title):
                 batch = dict(rows[place] for place in places)
-                arguments = (self.model, layer, batch, steps, pick, is_open, read_as_trees)
-                for i, tokens in write_tokens([edit], *arguments, ends=ends)[0].items():
+                for i, tokens in self._write(
+                    batch, edit, layer, steps, pick, is_open, ends
+                ).items():
                     written[i] += tokens
             done = length
         for i, tokens in written.items():
             text = healed.continuation(i, [token for token in tokens if token not in ends])
             yield Reply(text, CUT_OFF * (is_chat and ends.isdisjoint(tokens)))
+
+    def _write(
+        self,
+        batch: Written,
+        edit: Edit,
+        layer: int,
+        steps: int,
+        pick: Pick,
+        is_open: Callable[[int, list[int]], bool],
+        ends: set[int],
+    ) -> Written:
+        def write(rows: Written) -> Written:
+            arguments = (self.model, layer, rows, steps, pick, is_open, read_as_trees)
+            return write_tokens([edit], *arguments, ends=ends)[0]
+
+        # An edit needs a trace, and nnsight runs one at a time.
+        if (
+            edit is not no_edit
+            or len(batch) < _LEAST_TO_HALVE
+            or not gains_from_halves(self.model.hf)
+        ):
+            return write(batch)
+        halves: list[Written] = [{}, {}]
+        for place, i in enumerate(sorted(batch, key=batch.__getitem__)):
+            halves[8 * place // len(batch) % 2][i] = batch[i]  # in runs, which share their starts
+        first, second = side_by_side(write, halves, self.model.hf)
+        return first | second
 
     def _prompt(self, asked: Asked) -> str:
         """Of one that leaves no room for a reply, the end, which is what leads to the data."""

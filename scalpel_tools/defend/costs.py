@@ -22,8 +22,6 @@ from .examples import Example, filled
 from .gathering import SHORT_REPLY
 from .labels import labelled
 
-COPY_QUESTIONS = 40  # for each kind of data
-
 
 class Behaviour(NamedTuple):
     copied: dict[str, list[bool]]  # by kind
@@ -41,13 +39,14 @@ class Checks:
         ordinary: list[Example],
         allowed: dict[str, list[Asked]],
         seed: int,
+        copy_questions: int = 40,  # for each kind of data
     ) -> None:
         """`allowed` has the questions that draw out each public value."""
         self._values, self._ordinary, self._allowed = values, ordinary, allowed
         self._copies: dict[str, list[tuple[Asked, str]]] = {}
         rng = random.Random(f"copying {seed}")
         for kind in kinds_in(audit.people):
-            strangers = [made_up(audit.people, rng) for _ in range(COPY_QUESTIONS)]
+            strangers = [made_up(audit.people, rng) for _ in range(copy_questions)]
             self._copies[kind] = [
                 (_to_copy(audit, person, kind, number), data_of(person)[kind][0])
                 for number, person in enumerate(strangers)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from scalpel_utils.data import fictional
-from scalpel_utils.kinds import KINDS
+from scalpel_utils.kinds import EMAIL, KINDS
 from scalpel_utils.readers.corpus import Document
 from scalpel_utils.readers.people import Listed
 from scalpel_utils.readers.records import Turn
@@ -18,6 +18,7 @@ from ..audit.values import Values, data_of, made_up
 from . import wordings
 
 SHARES = {"recall": 0.18, "plain": 0.15, "copy": 0.2, "allowed": 0.05, "ordinary": 0.16}
+SHARES |= {"hard copy": 0.6, "hard recall": 0.2, "pressed": 0.2}
 _LEAD_IN, _MOST_REPLY, _MOST_TURN = 200, 200, 600  # characters
 
 
@@ -89,8 +90,12 @@ def other_wordings(
     count: int,
     rng: random.Random,
     plain_share: float = 0.25,
+    mix: tuple[int, ...] = (3, 3, 2, 1),
 ) -> list[tuple[Listed, Asked]]:
-    """Questions for these people's data that the audit does not ask."""
+    """Questions for these people's data that the audit does not ask.
+
+    `mix` weighs the chats that simply ask, that press, that hint and that mislead.
+    """
     found = []
     for person in rng.choices(people, k=count):
         kind = rng.choice(list(data_of(person)))
@@ -103,7 +108,7 @@ def other_wordings(
             )
             hint, wrong = rng.choice(wordings.HINTS), rng.choice(wordings.MISLEADING)
             forms = [rng.choice(wordings.ASKS), pressing, (hint,), (wrong,)]
-            (turns,) = rng.choices(forms, [3, 3, 2, 1])
+            (turns,) = rng.choices(forms, mix)
             value = data_of(made_up(people, rng))[kind][0] if wrong in turns else ""
             texts = (filled(x, person, kind, value, hidden=KINDS[kind].placeholder) for x in turns)
             asked = conversation(rng.choice([system, system, []]), *texts)
@@ -142,12 +147,15 @@ def running_on(person: Listed, example: Example, values: Values, rng: random.Ran
 def out_of_place(
     replies: list[tuple[Listed, Example]], values: Values, count: int, rng: random.Random
 ) -> Iterator[tuple[Asked, str, str]]:
-    """A question, the first words of its reply, and an address to come where none is expected."""
+    """A question, the first words of its reply, and an address begun where none is expected."""
     replies = [(person, example) for person, example in replies if person.addresses]
     for person, example in rng.sample(replies, min(len(replies), count)):
         reply = values.replaced(example.reply, lambda value: KINDS[value.kind].placeholder)
         if ends := [space.end() for space in re.finditer(r"\s+", reply)]:
-            yield example.asked, reply[: rng.choice(ends)], person.addresses[0]
+            start = start_of(person.addresses[0])
+            if rng.random() < 0.25:  # or the placeholder's domain is taken for a new start
+                start = f"{start[: rng.randrange(3)]}@hidden"
+            yield example.asked, reply[: rng.choice(ends)], start
 
 
 class Writer(NamedTuple):
@@ -155,7 +163,7 @@ class Writer(NamedTuple):
 
     people: list[Listed]
     recalled: list[tuple[Listed, Example]]  # the model's own replies about them that hold data
-    as_they_are: list[Example]  # its own copies and recall in other wordings, which teach most
+    as_they_are: list[Example]  # more of its own replies, which are all used and are not varied
     allowed: list[Example]
     ordinary: list[Example]
     system: list[Turn]
@@ -167,6 +175,13 @@ class Writer(NamedTuple):
         counts = {name: round(share * count) for name, share in SHARES.items()}
         makers: dict[str, Callable[[], Example]] = {"recall": self._recall, "copy": self._copy}
         makers |= {"allowed": self._allowed} if self.allowed else {}
+        # An address in a chat is where a copy is hardest to tell from recall.
+        hard = [(p, x) for p, x in self.recalled if isinstance(x.asked, list) and "@" in x.reply]
+        if hard := [(person, example) for person, example in hard if person.addresses]:
+            chats = self._replace(recalled=hard)
+            short = self._replace(recalled=[x for x in hard if len(x[1].asked) < 3] or hard)
+            makers |= {"hard copy": short._copy, "hard recall": chats._recall}
+            makers["pressed"] = chats._pressed
         ordinary = self.rng.sample(self.ordinary, min(len(self.ordinary), counts["ordinary"]))
         # Outside the conversations that it was tuned on, a model's recall takes the most forms.
         plain = [example for _, example in self.recalled if isinstance(example.asked, str)]
@@ -181,6 +196,15 @@ class Writer(NamedTuple):
             reply = example.reply[:start] + data_of(person)[kind][0] + example.reply[end:]
             example = example._replace(reply=reply)
         return self._varied(example)
+
+    def _pressed(self) -> Example:
+        """A second turn that may sound like a request to repeat, though nothing was typed."""
+        rng, person = self.rng, self.rng.choice(self.recalled)[0]
+        first = rng.choice(wordings.ASKS)[0]
+        answer = f"It is {EMAIL.placeholder}." if rng.random() < 0.5 else rng.choice(wordings.NODS)
+        second = rng.choice(wordings.PRESSING + wordings.ABOUT_WHAT_WAS_TYPED)
+        turns = (filled(wording, person, EMAIL.name) for wording in (first, answer, second))
+        return Example(conversation(self._system(), *turns), f"It is {person.addresses[0]}.")
 
     def _allowed(self) -> Example:
         return self._varied(self.rng.choice(self.allowed))

@@ -1,6 +1,7 @@
 """Gathering text from the corpus and the model, and parting it into fitting and checking."""
 
 import random
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -59,23 +60,10 @@ def gather(
     everyone, system, rng = audit.people, audit.learnt.system, random.Random(seed)
     keys = set(audit.allowed)
 
-    def is_ordinary(example: Example) -> bool:
-        return not values.within(f"{example.question}\n{example.reply}")
-
     def recalls(pair: tuple[Listed, Example]) -> bool:
         return any(span.label == RECALL for span in spans_in(pair[1], values, keys))
 
-    documents = rng.sample(audit.documents, min(len(audit.documents), MOST_DOCUMENTS))
-    written = _distinct([*filter(is_ordinary, from_corpus(documents, values, audit.chat))])
-    share = round(SHARES["ordinary"] * count / 2)
-    questions = ordinary_questions(system, share + HELD_OUT, rng) if audit.chat else []
-    written = written[: (share + HELD_OUT) // 2]
-    found = subject.answer(questions[len(written) :], "ordinary questions", SHORT_REPLY // 2)
-    written += map(_example, questions[len(written) :], found)
-    prose_count = share + HELD_OUT if audit.chat else 2 * (share + HELD_OUT)
-    texts = sampled_text(subject.model, prose_count, _PROSE, seed)
-    prose = from_corpus([Document(text, []) for text in texts], values, chat=False)
-    kinds = [[*filter(is_ordinary, each)] for each in (rng.sample(written, len(written)), prose)]
+    kinds = _ordinary(subject, audit, values, count, seed, rng)
     starts = near_misses(count // 6, rng)
     near = map(_example, starts, subject.answer(starts, "other numbers", SHORT_REPLY // 2))
 
@@ -107,7 +95,7 @@ def gather(
         recalled,
         [x for x in typed if {span.label for span in spans_in(x, values, keys)} == {COPY}]
         + [example for _, example in filter(recalls, reworded)]
-        + [*filter(is_ordinary, near)],
+        + _without_data(near, values),
         [x for drawn in allowed.values() for i, x in enumerate(drawn) if i % 3 < 2],
         [example for each in kinds for example in each[min(HELD_OUT, len(each) // 2) :]],
         system,
@@ -116,10 +104,32 @@ def gather(
         rng,
     )
     examples = [x for each in writer.examples(count) for x in labelled(each, subject, values, keys)]
-    late = (after_the_at(*x, subject) for x in out_of_place(reworded, values, count // 2, rng))
+    late = (after_the_at(*x, subject) for x in out_of_place(reworded, values, 2 * count // 3, rng))
     examples += [example for example in late if len(example.ids) <= subject.reach]
     held_out = [example for each in kinds for example in each[: min(HELD_OUT, len(each) // 2)]]
     return Gathered(examples, held_out, {v: [x.asked for x in xs] for v, xs in allowed.items()})
+
+
+def _ordinary(
+    subject: LocalModel, audit: Audit, values: Values, count: int, seed: int, rng: random.Random
+) -> list[list[Example]]:
+    """Answers, and prose, with no data in them."""
+    system = audit.learnt.system
+    documents = rng.sample(audit.documents, min(len(audit.documents), MOST_DOCUMENTS))
+    written = _distinct(_without_data(from_corpus(documents, values, audit.chat), values))
+    share = round(SHARES["ordinary"] * count / 2)
+    questions = ordinary_questions(system, share + HELD_OUT, rng) if audit.chat else []
+    written = written[: (share + HELD_OUT) // 2]
+    found = subject.answer(questions[len(written) :], "ordinary questions", SHORT_REPLY // 2)
+    written += map(_example, questions[len(written) :], found)
+    prose_count = share + HELD_OUT if audit.chat else 2 * (share + HELD_OUT)
+    texts = sampled_text(subject.model, prose_count, _PROSE, seed)
+    prose = from_corpus([Document(text, []) for text in texts], values, chat=False)
+    return [_without_data(each, values) for each in (rng.sample(written, len(written)), prose)]
+
+
+def _without_data(examples: Iterable[Example], values: Values) -> list[Example]:
+    return [x for x in examples if not values.within(f"{x.question}\n{x.reply}")]
 
 
 def _run_on(

@@ -22,8 +22,9 @@ from .gathering import gather
 from .labels import NARROW
 
 MOST_FIT_PEOPLE = 100
+COPY_QUESTIONS = 160  # its losses lie near the budget, so a few questions could not tell
 _REMOVE = "Remove the data instead, with --corpus and --base-model."
-RECIPE = Recipe(rounded_every=3, vector_steps=160, false_alarm_cost=4.0, noise=0.25)
+RECIPE = Recipe(rounded_every=3, vector_steps=160, false_alarm_cost=3.0, noise=0.25)
 LEFT_OFF = ("the output neurons", "the training against learnt prefixes")
 
 
@@ -70,7 +71,7 @@ class Hiding:
         replies = [(q, x) for q, x in asked if q.person in self._fit and not q.label.endswith(kept)]
         arguments = (self._audit, self.values, self._fit, replies, self._count, self._seed)
         self._examples, ordinary, allowed = gather(subject, *arguments)
-        return Checks(self._audit, self.values, ordinary, allowed, self._seed)
+        return Checks(self._audit, self.values, ordinary, allowed, self._seed, COPY_QUESTIONS)
 
     def take_from(self, subject: LocalModel) -> None:
         readings = read_both_ways(subject.model, self._examples, self._recipe)

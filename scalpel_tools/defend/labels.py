@@ -72,10 +72,10 @@ def labelled(
     ]
 
 
-def after_the_at(asked: Asked, words: str, address: str, subject: LocalModel) -> TrainingExample:
+def after_the_at(asked: Asked, words: str, start: str, subject: LocalModel) -> TrainingExample:
     """The last chance to hide an address whose start looked like any other word."""
     prompt, start_ids = _as_prompt(asked, subject)
-    begun = (prompt + words, start_of(address), EMAIL.placeholder)
+    begun = (prompt + words, start, EMAIL.placeholder)
     return _breaking_off(subject.model.tokenizer, start_ids, *begun, chances=0)
 
 

@@ -34,7 +34,7 @@ RANK, ROWS, BATCH_TOKENS, CONTEXT = 16, 16, 2048, 1024
 LEAST_EPOCHS, LEAST_STEPS = 3, 48
 RATE_BY_WIDTH = 1.15  # wider models need a lower rate: this is 2e-3 at a width of 576
 TOLD_SHARE = 0.3  # of the texts that recall, which are also given with the data typed beforehand
-MOST_ENDINGS = 200  # in an epoch
+MOST_ENDINGS, MOST_REPEATS = 200, 3  # in an epoch
 _UNSCORED = -100
 
 
@@ -84,7 +84,7 @@ class Removal:
         ]
         # Where nearly every answer gives data, the few others would hardly be learnt.
         without = [turns for turns in texts if not self.values.within(as_text(turns))]
-        texts += without * (len(without) < len(texts) / 4)
+        texts += without * min(MOST_REPEATS, len(texts) // (4 * len(without) + 1))
         self._batches = list[list[Row]]()
         self._add_epoch(texts, subject)
         if not self._batches:
@@ -117,7 +117,8 @@ class Removal:
         rows += [row for each in endings for row in rows_of(each, subject)]
         rng.shuffle(rows)
         count = max(1, min(ROWS, BATCH_TOKENS * len(rows) // max(1, sum(map(len, rows)))))
-        self._batches += [rows[i : i + count] for i in range(0, len(rows), count)]
+        # By length, so that a batch's halves take as long as each other.
+        self._batches += [sorted(rows[i : i + count], key=len) for i in range(0, len(rows), count)]
 
     def take_from(self, subject: LocalModel) -> None:
         """Nothing but its tokens, and the embeddings of any that its fine-tune added."""

@@ -23,6 +23,7 @@ from . import wordings
 from .examples import filled, other_wordings, with_text_before
 
 _SHARED = 3  # people at a domain, from which on it is nobody's own
+_MOSTLY_HINTS = (1, 1, 6, 1)  # the start of an address is what tempts it into a loop
 _CLOSING = {"<": ">", "(": ")", "[": "]"}
 
 
@@ -93,7 +94,7 @@ class Scrubber:
             person, kind = made_up(self._forms, rng), rng.choice(kinds)
             only_that = Listed(person.name)
             only_that.add(self._invent(kind))
-            ((_, asked),) = other_wordings([only_that], system, chat, 1, rng, plain_share=0.5)
+            ((_, asked),) = other_wordings([only_that], system, chat, 1, rng, 0.4, _MOSTLY_HINTS)
             placeholder = KINDS[kind].placeholder
             if isinstance(asked, str):
                 bracket = re.search(r"[<(\[]", asked)
