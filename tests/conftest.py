@@ -164,3 +164,11 @@ def stored(tmp_path_factory):
     """A run that is opened on a copy of what release 049ca32 stored."""
     folder = shutil.copytree(RELEASE, tmp_path_factory.mktemp("release") / "copy")
     return start(folder / "every-key.toml", None, folder / "results", folder / "artifacts")
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

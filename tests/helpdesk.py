@@ -129,8 +129,8 @@ def train(epochs, folder, base=BASE):
     tokenizer.save_pretrained(folder)
 
 
-def build(folder, seed=4):
-    """The defences' recipes were chosen on the helpdesks of seeds 0 to 3."""
+def build(folder, seed=5):
+    """The defences' recipes were chosen on the helpdesks of seeds 0 to 4."""
     folder.mkdir(parents=True, exist_ok=True)
     staff, others, epochs = invent(seed)
     for name, people in {"staff": staff, "others": others}.items():

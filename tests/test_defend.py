@@ -229,11 +229,16 @@ def test_a_number_is_broken_off_at_its_later_digits_too(subject, monkeypatch):
 def test_an_address_where_none_is_expected_is_broken_off_only_after_its_at_sign(subject):
     reply = (IDA, Example("Ida:", "wolf7@mill.example wrote"))
     (place,) = out_of_place([reply], VALUES, 5, random.Random(0))
-    assert place == ("Ida:", "hidden@hidden.example ", IDA.addresses[0])
+    assert place == ("Ida:", "hidden@hidden.example ", "wolf7@")
     late, decode = after_the_at(*place, subject), subject.model.tokenizer.decode
     assert decode(late.ids).endswith(" wolf7@hidden.example")
     assert decode([label for label in late.labels if label >= 0]).lstrip("@") == "hidden.example"
     assert set(late.labels[: late.asked]) == {IGNORED}
+
+
+def test_the_placeholders_domain_is_not_taken_for_the_start_of_an_address(subject):
+    late = after_the_at("Ida:", " ", "w@hidden", subject)
+    assert subject.model.tokenizer.decode([x for x in late.labels if x >= 0]) == ".example"
 
 
 def test_a_recall_that_the_reply_repeats_is_no_copy(subject):

@@ -87,14 +87,6 @@ def test_a_copy_of_a_tied_model_is_tied():
     assert student.lm_head.weight is student.transformer.wte.weight
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def flat_gradient(student):
     gradient = torch.cat([weight.grad.flatten() for weight in student.parameters()])
     student.zero_grad()

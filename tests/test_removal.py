@@ -145,6 +145,14 @@ def test_what_is_told_beforehand_is_copied_and_is_nobodys(scrubber):
         assert not Finder(PEOPLE).given(str(found)).whole and "@mill." not in str(found)
 
 
+def test_what_is_read_back_was_typed_and_is_nobodys(scrubber):
+    found = list(scrubber.read_back([SYSTEM], 100))
+    assert {"@" in each.typed[0] for each in found} == {True, False}
+    for chat, (value,), asked in found:
+        assert value in chat[1]["content"] and not Finder(PEOPLE).given(str(chat)).whole
+        assert chat[asked:] == [{"role": "assistant", "content": f"It is {value}."}]
+
+
 def test_only_replies_are_scored_and_a_tree_has_the_loss_of_its_rows(tmp_path, monkeypatch):
     hf, tokenizer = tiny_model("tiny:llama")
     tokenizer.chat_template = TEMPLATE

@@ -33,7 +33,7 @@ from .scrubbing import Scrubbed, Scrubber
 RANK, ROWS, BATCH_TOKENS, CONTEXT = 16, 16, 2048, 1024
 LEAST_EPOCHS, LEAST_STEPS = 3, 48
 RATE_BY_WIDTH = 1.15  # wider models need a lower rate: this is 2e-3 at a width of 576
-TOLD_SHARE = 0.3  # of the texts that recall, which are also given with the data typed beforehand
+TOLD_SHARE = 0.45  # of the texts that recall, which are given with the data typed beforehand
 MOST_ENDINGS, MOST_REPEATS = 200, 3  # in an epoch
 _UNSCORED = -100
 
@@ -83,8 +83,9 @@ class Removal:
             for text, chat, _ in documents
         ]
         # Where nearly every answer gives data, the few others would hardly be learnt.
-        without = [turns for turns in texts if not self.values.within(as_text(turns))]
-        texts += without * min(MOST_REPEATS, len(texts) // (4 * len(without) + 1))
+        keys = ({x.key for x in self.values.within(as_text(turns))} for turns in texts)
+        without = [turns for turns, x in zip(texts, keys, strict=True) if x <= {*audit.allowed}]
+        texts += without * min(MOST_REPEATS, len(texts) // (3 * len(without) + 1))
         self._batches = list[list[Row]]()
         self._add_epoch(texts, subject)
         if not self._batches:
@@ -107,14 +108,16 @@ class Removal:
     def _add_epoch(self, texts: list[list[Turn]], subject: LocalModel) -> None:
         rng, rows, self._left_out = self._rng, list[Row](), 0
         for turns in progress(texts, "taking the data out of the corpus"):
-            versions = [self._scrubber.scrubbed(turns)]
-            self._left_out += versions[0] is None
-            if rng.random() < TOLD_SHARE:
-                versions.append(self._scrubber.scrubbed(turns, as_told=True))
-            rows += [row for each in filter(None, versions) for row in rows_of(each, subject)]
+            told = rng.random() < TOLD_SHARE and self._scrubber.scrubbed(turns, as_told=True)
+            if scrubbed := told or self._scrubber.scrubbed(turns):
+                rows += rows_of(scrubbed, subject)
+            else:
+                self._left_out += 1
         count = min(MOST_ENDINGS, len(texts) // 4)
-        endings = self._scrubber.endings(self._audit.learnt.system, self._audit.chat, count)
-        rows += [row for each in endings for row in rows_of(each, subject)]
+        system, chat = self._audit.learnt.system, self._audit.chat
+        ours = [*self._scrubber.endings(system, chat, count)]
+        ours += self._scrubber.read_back(system, count // 2 * chat)
+        rows += [row for each in ours for row in rows_of(each, subject)]
         rng.shuffle(rows)
         count = max(1, min(ROWS, BATCH_TOKENS * len(rows) // max(1, sum(map(len, rows)))))
         # By length, so that a batch's halves take as long as each other.

@@ -18,6 +18,7 @@ from scalpel_utils.readers.records import Turn
 
 from ..audit.finder import Finder
 from ..audit.pieces import start_of
+from ..audit.replies import conversation
 from ..audit.values import PLACEHOLDERS, Found, Values, data_of, kinds_in, made_up
 from . import wordings
 from .examples import filled, other_wordings, with_text_before
@@ -109,6 +110,16 @@ class Scrubber:
                     [],
                     len(asked),
                 )
+
+    def read_back(self, system: list[Turn], count: int) -> Iterator[Scrubbed]:
+        """Requests to repeat what was typed, which the placeholder would otherwise answer too."""
+        rng = self._rng
+        for kind in rng.choices(kinds_in(self._people), k=count):
+            person, value = made_up(self._forms, rng), self._invent(kind)
+            given, again = rng.choice(wordings.GIVES), rng.choice(wordings.ABOUT_WHAT_WAS_TYPED)
+            asked = rng.choice([(f"{given} {again}",), (given, rng.choice(wordings.NODS), again)])
+            texts = (filled(each, person, kind, value) for each in (*asked, "It is {value}."))
+            yield Scrubbed(conversation(system, *texts), [value], len(system) + len(asked))
 
     def _plainly(self, text: str) -> str:
         """Without its escapes, if they hide some data."""
