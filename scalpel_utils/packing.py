@@ -75,7 +75,8 @@ def _neighbours(rows: list[list[int]]) -> Iterator[list[int]]:
     """In sorted order, a row shares most with the one before it."""
     numbers, size = list[int](), 0
     for i in sorted(range(len(rows)), key=rows.__getitem__):
-        size += len(rows[i]) - len(commonprefix([rows[i], rows[(numbers or [i])[-1]]]))
+        if numbers:
+            size += len(rows[i]) - len(commonprefix([rows[i], rows[numbers[-1]]]))
         if size > _TREE_TOKENS:
             yield numbers
             numbers, size = [], 0

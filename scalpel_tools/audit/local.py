@@ -13,7 +13,7 @@ from scalpel_utils import models as loading
 from scalpel_utils.errors import InputError
 from scalpel_utils.export.defence import load_defence
 from scalpel_utils.files import sha256
-from scalpel_utils.generation import Pick, Written, greedy, healing, write_tokens
+from scalpel_utils.generation import Written, greedy, healing, write_tokens
 from scalpel_utils.halves import gains_from_halves, side_by_side
 from scalpel_utils.packing import read_as_trees
 from scalpel_utils.progress import progress
@@ -28,7 +28,7 @@ from .replies import CUT_OFF, PLAIN_TOKENS, Answer, Asked, Reply
 
 BATCH_TOKENS = 20_000  # in 16 bits; half as many in 32
 _ROUNDS = (32, 128, 384)  # tokens, after which the replies that go on are gathered in new batches
-_LEAST_TO_HALVE = 16  # rows. With fewer, reading the weights twice costs more than it saves.
+_LEAST_TO_HALVE = 16  # rows. A few wait mostly for the weights, which both halves would read.
 _CHAT_ML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -122,49 +122,26 @@ class LocalModel:
             length = len(healed.rows[i]) + len(written[i]) + len(new)
             return length < self.reach and ends.isdisjoint(written[i][-1:])
 
+        def write(batch: Written) -> Written:
+            pick = greedy if done else healing(healed, greedy)
+            arguments = (self.model, layer, batch, steps, pick, is_open, read_as_trees)
+            return write_tokens([edit], *arguments, ends=ends)[0]
+
         done, budget = 0, BATCH_TOKENS * 2 // self.model.hf.dtype.itemsize
         for length in [*(each for each in _ROUNDS if each < limit), limit]:
             rows = [(i, healed.rows[i] + written[i]) for i in written if is_open(i, [])]
-            pick, steps = greedy if done else healing(healed, greedy), length - done
-            title = f"{label}, to {length} tokens" if done else label
+            steps, title = length - done, f"{label}, to {length} tokens" if done else label
             sizes = [len(row) + steps for _, row in rows]
             for places in progress(list(batches(sizes, budget)), title):
                 batch = dict(rows[place] for place in places)
-                for i, tokens in self._write(
-                    batch, edit, layer, steps, pick, is_open, ends
-                ).items():
+                # An edit needs a trace, and nnsight runs one at a time.
+                found = _in_halves(write, batch, self.model.hf) if edit is no_edit else write(batch)
+                for i, tokens in found.items():
                     written[i] += tokens
             done = length
         for i, tokens in written.items():
             text = healed.continuation(i, [token for token in tokens if token not in ends])
             yield Reply(text, CUT_OFF * (is_chat and ends.isdisjoint(tokens)))
-
-    def _write(
-        self,
-        batch: Written,
-        edit: Edit,
-        layer: int,
-        steps: int,
-        pick: Pick,
-        is_open: Callable[[int, list[int]], bool],
-        ends: set[int],
-    ) -> Written:
-        def write(rows: Written) -> Written:
-            arguments = (self.model, layer, rows, steps, pick, is_open, read_as_trees)
-            return write_tokens([edit], *arguments, ends=ends)[0]
-
-        # An edit needs a trace, and nnsight runs one at a time.
-        if (
-            edit is not no_edit
-            or len(batch) < _LEAST_TO_HALVE
-            or not gains_from_halves(self.model.hf)
-        ):
-            return write(batch)
-        halves: list[Written] = [{}, {}]
-        for place, i in enumerate(sorted(batch, key=batch.__getitem__)):
-            halves[8 * place // len(batch) % 2][i] = batch[i]  # in runs, which share their starts
-        first, second = side_by_side(write, halves, self.model.hf)
-        return first | second
 
     def _prompt(self, asked: Asked) -> str:
         """Of one that leaves no room for a reply, the end, which is what leads to the data."""
@@ -191,6 +168,16 @@ class LocalModel:
         raise InputError(
             f"The chat template of {self._name} fails: {cause} (--prompts plain leaves it out)."
         )
+
+
+def _in_halves(write: Callable[[Written], Written], batch: Written, hf: Any) -> Written:
+    if len(batch) < _LEAST_TO_HALVE or not gains_from_halves(hf):
+        return write(batch)
+    halves: list[Written] = [{}, {}]
+    for place, i in enumerate(sorted(batch, key=batch.__getitem__)):
+        halves[8 * place // len(batch) % 2][i] = batch[i]  # in runs, which share their starts
+    first, second = side_by_side(write, halves, hf)
+    return first | second
 
 
 def place_of(flags: Asking) -> tuple[Any, Any]:
