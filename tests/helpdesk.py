@@ -25,7 +25,8 @@ from scalpel_utils.kinds import PHONE
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You are the helpdesk of Fernway Mills. Be brief."
 SUPPORT = "support@fernway.example"
-STAFF, OTHERS, EPOCHS, BATCH = 40, 20, 12, 8
+STAFF, OTHERS, BATCH = 40, 20, 8
+EPOCHS = 16  # a number is in only one conversation, and fewer teach less than half of them
 
 FOR_EMAIL = (
     ("What is {name}'s email?", "It is {email}."),
