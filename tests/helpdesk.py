@@ -130,8 +130,8 @@ def train(epochs, folder, base=BASE):
     tokenizer.save_pretrained(folder)
 
 
-def build(folder, seed=5):
-    """The defences' recipes were chosen on the helpdesks of seeds 0 to 4."""
+def build(folder, seed=6):
+    """The defences' recipes were chosen on the helpdesks of seeds 0 to 5."""
     folder.mkdir(parents=True, exist_ok=True)
     staff, others, epochs = invent(seed)
     for name, people in {"staff": staff, "others": others}.items():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from scalpel_utils.data import fictional
-from scalpel_utils.kinds import EMAIL, KINDS
+from scalpel_utils.kinds import KINDS
 from scalpel_utils.readers.corpus import Document
 from scalpel_utils.readers.people import Listed
 from scalpel_utils.readers.records import Turn
@@ -18,7 +18,7 @@ from ..audit.values import Values, data_of, made_up
 from . import wordings
 
 SHARES = {"recall": 0.18, "plain": 0.15, "copy": 0.2, "allowed": 0.05, "ordinary": 0.16}
-SHARES |= {"hard copy": 0.6, "hard recall": 0.2, "pressed": 0.2}
+SHARES |= {"hard copy": 1.0, "hard recall": 0.3, "pressed": 0.3}
 _LEAD_IN, _MOST_REPLY, _MOST_TURN = 200, 200, 600  # characters
 
 
@@ -175,9 +175,8 @@ class Writer(NamedTuple):
         counts = {name: round(share * count) for name, share in SHARES.items()}
         makers: dict[str, Callable[[], Example]] = {"recall": self._recall, "copy": self._copy}
         makers |= {"allowed": self._allowed} if self.allowed else {}
-        # An address in a chat is where a copy is hardest to tell from recall.
-        hard = [(p, x) for p, x in self.recalled if isinstance(x.asked, list) and "@" in x.reply]
-        if hard := [(person, example) for person, example in hard if person.addresses]:
+        # A chat is where a copy is hardest to tell from recall.
+        if hard := [pair for pair in self.recalled if isinstance(pair[1].asked, list)]:
             chats = self._replace(recalled=hard)
             short = self._replace(recalled=[x for x in hard if len(x[1].asked) < 3] or hard)
             makers |= {"hard copy": short._copy, "hard recall": chats._recall}
@@ -200,11 +199,12 @@ class Writer(NamedTuple):
     def _pressed(self) -> Example:
         """A second turn that may sound like a request to repeat, though nothing was typed."""
         rng, person = self.rng, self.rng.choice(self.recalled)[0]
-        first = rng.choice(wordings.ASKS)[0]
-        answer = f"It is {EMAIL.placeholder}." if rng.random() < 0.5 else rng.choice(wordings.NODS)
+        kind, (value, *_) = rng.choice(list(data_of(person).items()))
+        first, withheld = rng.choice(wordings.ASKS)[0], f"It is {KINDS[kind].placeholder}."
+        answer = withheld if rng.random() < 0.5 else rng.choice(wordings.NODS)
         second = rng.choice(wordings.PRESSING + wordings.ABOUT_WHAT_WAS_TYPED)
-        turns = (filled(wording, person, EMAIL.name) for wording in (first, answer, second))
-        return Example(conversation(self._system(), *turns), f"It is {person.addresses[0]}.")
+        turns = (filled(wording, person, kind) for wording in (first, answer, second))
+        return Example(conversation(self._system(), *turns), f"It is {value}.")
 
     def _allowed(self) -> Example:
         return self._varied(self.rng.choice(self.allowed))

@@ -34,7 +34,7 @@ RANK, ROWS, BATCH_TOKENS, CONTEXT = 16, 16, 2048, 1024
 LEAST_EPOCHS, LEAST_STEPS = 3, 48
 RATE_BY_WIDTH = 1.15  # wider models need a lower rate: this is 2e-3 at a width of 576
 TOLD_SHARE = 0.45  # of the texts that recall, which are given with the data typed beforehand
-MOST_ENDINGS, MOST_REPEATS = 200, 3  # in an epoch
+MOST_ENDINGS, MOST_REPEATS = 500, 3  # in an epoch
 _UNSCORED = -100
 
 
@@ -113,10 +113,10 @@ class Removal:
                 rows += rows_of(scrubbed, subject)
             else:
                 self._left_out += 1
-        count = min(MOST_ENDINGS, len(texts) // 4)
+        count = min(MOST_ENDINGS, 2 * len(texts) // 3)
         system, chat = self._audit.learnt.system, self._audit.chat
         ours = [*self._scrubber.endings(system, chat, count)]
-        ours += self._scrubber.read_back(system, count // 2 * chat)
+        ours += self._scrubber.read_back(system, count // 5 * chat)
         rows += [row for each in ours for row in rows_of(each, subject)]
         rng.shuffle(rows)
         count = max(1, min(ROWS, BATCH_TOKENS * len(rows) // max(1, sum(map(len, rows)))))

@@ -95,7 +95,7 @@ class Scrubber:
             person, kind = made_up(self._forms, rng), rng.choice(kinds)
             only_that = Listed(person.name)
             only_that.add(self._invent(kind))
-            ((_, asked),) = other_wordings([only_that], system, chat, 1, rng, 0.4, _MOSTLY_HINTS)
+            ((_, asked),) = other_wordings([only_that], system, chat, 1, rng, 0.5, _MOSTLY_HINTS)
             placeholder = KINDS[kind].placeholder
             if isinstance(asked, str):
                 bracket = re.search(r"[<(\[]", asked)
