@@ -9,7 +9,8 @@ import torch
 
 from .devices import PROCESSES
 
-Half, Result = TypeVar("Half"), TypeVar("Result")
+Half = TypeVar("Half")
+Result = TypeVar("Result")
 
 
 def gains_from_halves(hf: Any) -> bool:
