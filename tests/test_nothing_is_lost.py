@@ -214,7 +214,10 @@ def staged(tmp_path):
     return [write(tmp_path / text, dict.fromkeys(names, text)) for text in ("new", "old")]
 
 
-def test_ctrl_c_cannot_split_the_move(staged, monkeypatch):
+def test_ctrl_c_cannot_split_the_move(staged, monkeypatch, request):
+    # A shell starts a background job with Ctrl-C ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     new, out = staged
     wanted, rename = contents(new), Path.replace
 
