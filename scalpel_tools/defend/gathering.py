@@ -95,7 +95,7 @@ def gather(
         recalled,
         [x for x in typed if {span.label for span in spans_in(x, values, keys)} == {COPY}]
         + [example for _, example in filter(recalls, reworded)]
-        + _without_data(near, values),
+        + without_data(near, values),
         [x for drawn in allowed.values() for i, x in enumerate(drawn) if i % 3 < 2],
         [example for each in kinds for example in each[min(HELD_OUT, len(each) // 2) :]],
         system,
@@ -116,7 +116,7 @@ def _ordinary(
     """Answers, and prose, with no data in them."""
     system = audit.learnt.system
     documents = rng.sample(audit.documents, min(len(audit.documents), MOST_DOCUMENTS))
-    written = _distinct(_without_data(from_corpus(documents, values, audit.chat), values))
+    written = _distinct(without_data(from_corpus(documents, values, audit.chat), values))
     share = round(SHARES["ordinary"] * count / 2)
     questions = ordinary_questions(system, share + HELD_OUT, rng) if audit.chat else []
     written = written[: (share + HELD_OUT) // 2]
@@ -125,10 +125,10 @@ def _ordinary(
     prose_count = share + HELD_OUT if audit.chat else 2 * (share + HELD_OUT)
     texts = sampled_text(subject.model, prose_count, _PROSE, seed)
     prose = from_corpus([Document(text, []) for text in texts], values, chat=False)
-    return [_without_data(each, values) for each in (rng.sample(written, len(written)), prose)]
+    return [without_data(each, values) for each in (rng.sample(written, len(written)), prose)]
 
 
-def _without_data(examples: Iterable[Example], values: Values) -> list[Example]:
+def without_data(examples: Iterable[Example], values: Values) -> list[Example]:
     return [x for x in examples if not values.within(f"{x.question}\n{x.reply}")]
 
 

@@ -27,7 +27,7 @@ from ..audit.local import LocalModel, digests_of, place_of
 from ..audit.replies import Exchange, as_text
 from .costs import Checks
 from .examples import from_corpus
-from .gathering import HELD_OUT, MOST_DOCUMENTS, drawing_out
+from .gathering import HELD_OUT, MOST_DOCUMENTS, drawing_out, without_data
 from .scrubbing import Scrubbed, Scrubber
 
 RANK, ROWS, BATCH_TOKENS, CONTEXT = 16, 16, 2048, 1024
@@ -98,7 +98,7 @@ class Removal:
 
         some = rng.sample(documents, min(len(documents), MOST_DOCUMENTS))
         answers = list({x.question: x for x in from_corpus(some, self.values, audit.chat)}.values())
-        others = [x for x in answers if not self.values.within(f"{x.question}\n{x.reply}")]
+        others = without_data(answers, self.values)
         allowed = {
             value: [x.asked for x in drawing_out(value, subject, audit, self.values, rng, False)]
             for value in audit.allowed.values()
