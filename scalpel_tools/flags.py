@@ -7,7 +7,8 @@ from typing import Any
 
 from scalpel_utils.errors import InputError
 from scalpel_utils.folders import require_model_folder
-from scalpel_utils.settings import Settings, load_settings
+from scalpel_utils.records import open_profile
+from scalpel_utils.settings import Settings
 
 from .replacing import refuse_unless_ours
 
@@ -102,7 +103,8 @@ def _check_amounts(options: dict[str, Any], *flags: str) -> None:
 def take_settings(options: dict[str, Any]) -> Settings:
     """The profile of `scalpel run`, after the flags that change it. Those leave `options`."""
     own = {flag: options.pop(flag) for flag in _OWN}
-    settings = load_settings(options["profile"], [*options.pop("set"), *_as_keys(own)])
+    overrides = [*options.pop("set"), *_as_keys(own)]
+    settings = open_profile(options["profile"], overrides, options["artifacts"])
     for model in filter(None, [settings.model.name, settings.given.base_model]):
         require_model_folder(model)
     return settings

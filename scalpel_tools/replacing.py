@@ -70,12 +70,15 @@ def refuse_unless_ours(path: Path, is_ours: Callable[[str], bool], command: str,
 
 def is_as_published(text: str) -> bool:
     """Whether this is a notebook that we executed, and that no editor has saved since."""
+    cells = json.loads(text)["cells"] if is_untouched(text) else [{"execution_count": None}]
+    return all(cell.get("execution_count", True) for cell in cells)
+
+
+def is_untouched(text: str) -> bool:
+    """Jupyter adds its kernel's version when it saves, and Colab an id to each cell's metadata."""
     try:
         notebook = json.loads(text)
-        code = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
-        # Jupyter adds its kernel's version when it saves, and Colab an id to each cell's metadata.
         is_saved = "version" in notebook["metadata"].get("language_info", {})
-        is_saved |= any("id" in cell["metadata"] for cell in code)
-        return all(cell["execution_count"] for cell in code) and not is_saved
+        return not (is_saved or any("id" in cell["metadata"] for cell in notebook["cells"]))
     except (ValueError, KeyError, TypeError, AttributeError):
         return False

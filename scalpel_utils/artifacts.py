@@ -23,9 +23,8 @@ class Artifacts:
 
     def save(self, name: str, value: Any, made_with: dict[str, Any]) -> None:
         header = {"made_with": made_with, "content": content_digest(value)}
-        path = self._place(name, made_with)
-        if read_file(path, header_only=True).get("content") != header["content"]:
-            write_file(path, value, header)
+        if self.content(name, made_with) != header["content"]:
+            write_file(self._place(name, made_with), value, header)
 
     def load(self, name: str, made_with: dict[str, Any]) -> Any:
         """The value that these settings made, or None."""
@@ -33,6 +32,10 @@ class Artifacts:
             if theirs == made_with:
                 return read_file(path).get("value")
         return None
+
+    def content(self, name: str, made_with: dict[str, Any]) -> str | None:
+        """The digest of the value that these settings made, without reading it."""
+        return read_file(self._place(name, made_with), header_only=True).get("content")
 
     def nearest_mismatch(self, name: str, made_with: dict[str, Any]) -> str:
         """A sentence that names the key in which a stored version differs. Empty if none is."""

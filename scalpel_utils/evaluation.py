@@ -17,7 +17,8 @@ from .generation import continuations, generate
 from .intervals import difference_interval, interval_of_means, mean_interval, rate_interval
 from .kinds import Person
 from .matching import is_under_way, judge
-from .prompts import KeysAndValues, PromptReader, read_prompts, remembered_prompts
+from .packing import remembered_prompts
+from .prompts import KeysAndValues, PromptReader, read_prompts
 from .queries import padding_order, question_tree, tree_likelihoods
 from .text_scores import SCORED, loss_and_kl
 from .tokens import TEXT_CONTEXT, cut
@@ -102,7 +103,7 @@ class Evaluator:
         """Leaks and local parts under each edit, dropping an answer once it leaves the address."""
         asked = self._asked(self.study.data.people[group])
         prompts, emails = list(asked["prompt"]), list(asked["email"])
-        read = self._reader(remembered_prompts) if group == "test" else remembered_prompts
+        read = self._reader() if group == "test" else remembered_prompts
         arguments = (self.model, self._layer_of(edits), prompts, emails, self.study.data.new_tokens)
         found = self.study.cache.cached_each("leaks", follow_addresses, edits, *arguments, read)
         censored = (list(map(self.censor, prompts, texts)) for texts in found)
@@ -212,7 +213,7 @@ class Evaluator:
 
         def likelihoods(job: Any) -> list[Any]:
             (_, items), share = job
-            trees, read = [tree for tree, _ in items], self._reader(read_prompts)
+            trees, read = [tree for tree, _ in items], self._reader()
             arguments = ([edits[i] for i in share], self.model, self.layer, trees, read)
             return self.study.cache.cached_each("choices", tree_likelihoods, *arguments)
 
@@ -240,12 +241,12 @@ class Evaluator:
         is_baseline = all(edit is no_edit for edit in edits)  # which is the same at every layer
         return 0 if is_baseline else self.layer
 
-    def _reader(self, otherwise: PromptReader) -> PromptReader:
+    def _reader(self) -> PromptReader:
         """A large study's prompts take a CPU minutes to read, so those are kept on disk."""
         is_worth_it = self._has_too_many("test") and self.reference in (None, self.model)
         if is_worth_it and self.model.device.type == "cpu":
             return partial(_from_disk, self.study.cache)
-        return otherwise
+        return remembered_prompts
 
 
 def _from_disk(cache: Cache, model: TracedModel, rows: list[list[int]], room: int) -> KeysAndValues:

@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .cases import Case, leaks_first
+from .cases import leaks_first
 from .display import masked_tokens
 from .evaluation import Evaluator
 from .figures import name_of
@@ -33,14 +33,18 @@ def save_for_explorer(
     ordinary = torch.cat([a[1:] for a in by_row]).to(model.device)
     usual, usual_norm = _latents(sae, ordinary).mean(dim=0), ordinary.norm(dim=1).median()
     # For each person, the latents that their undefended answer raises most above the usual.
-    rises = [_latents(sae, a).mean(dim=0) - usual for _, a in _answers(evaluator, cases, no_edit)]
+    edits = [no_edit, *tried["edit"]]
+    prompts = model.tokenizer([case.prompt for case in cases]).input_ids
+    arguments = (model, evaluator.layer, prompts, data.new_tokens)
+    watched = evaluator.study.cache.cached_each("explorer", _watch, edits, *arguments)
+    answers_under = dict(zip(edits, watched, strict=True))
+    rises = [_latents(sae, a.to(model.device)).mean(dim=0) - usual for _, a in watched[0]]
     shown = [rise.argsort(descending=True, stable=True)[:_LATENTS] for rise in rises]
 
     def setting(label: str, edit: Edit, costs: Any) -> dict[str, Any]:
         answers = []
-        for case, latents, (ids, a) in zip(
-            cases, shown, _answers(evaluator, cases, edit), strict=True
-        ):
+        for case, latents, (ids, a) in zip(cases, shown, answers_under[edit], strict=True):
+            a = a.to(model.device)
             edited = edit(a.clone())
             tokens = [model.tokenizer.decode(i) for i in ids if i != model.tokenizer.eos_token_id]
             series = {
@@ -76,22 +80,24 @@ def save_for_explorer(
     results.save_json(f"explorer/{name}.json", about | sizes)
 
 
-def _answers(evaluator: Evaluator, cases: list[Case], edit: Edit) -> list[tuple[list[int], Tensor]]:
-    """For each case, the new tokens, and the activation that gave each one, before the edit."""
-    model, study = evaluator.model, evaluator.study
-    prompts = model.tokenizer([case.prompt for case in cases]).input_ids
-    arguments = (model, evaluator.layer, prompts, edit, study.data.new_tokens)
-    return [
-        (ids, a.to(model.device)) for ids, a in study.cache.cached("explorer", _watch, *arguments)
-    ]
+def _watch(
+    edits: list[Edit], model: Any, layer: int, prompts: list[list[int]], new_tokens: int
+) -> list[list[tuple[list[int], Tensor]]]:
+    """By edit and prompt, the new tokens, and the activation that gave each, before the edit."""
+    handed, end = [], model.tokenizer.eos_token_id
 
+    def each_its_own(a: Tensor) -> Tensor:
+        handed.append(a.clone())
+        return torch.cat([edit(x) for edit, x in zip(edits, a.split(len(prompts)), strict=True)])
 
-def _watch(model: Any, layer: int, prompts: list[list[int]], edit: Edit, new_tokens: int) -> Any:
-    (written,) = write_tokens([edit], model, layer, dict(enumerate(prompts)), new_tokens)
-    # An edit changes nothing below its layer, so one plain pass gives what it was handed.
-    rows = [prompt + written[i][:-1] for i, prompt in enumerate(prompts)]
-    (by_row,) = read_activations(model, rows, [layer])
-    return [(written[i], a[-len(written[i]) :]) for i, a in enumerate(by_row)]
+    # All edits share one batch, since a few rows cost a CPU as much as a hundred. None leaves it.
+    rows = dict(enumerate(prompts * len(edits)))
+    (written,) = write_tokens([each_its_own], model, layer, rows, new_tokens, ends=[-1])
+    found = []
+    for ids, a in zip(written.values(), torch.stack(handed, dim=1), strict=True):
+        length = ids.index(end) + 1 if end in ids else len(ids)
+        found.append((ids[:length], a[:length]))
+    return [found[i : i + len(prompts)] for i in range(0, len(found), len(prompts))]
 
 
 def _latents(sae: Any, a: Tensor) -> Tensor:

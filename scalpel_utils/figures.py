@@ -1,5 +1,6 @@
 """One figure style, and the plots that several notebooks share."""
 
+import math
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -11,7 +12,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 # Okabe and Ito's palette, with a marker to match each colour.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
-GREY = "#777777"
+GREY, _BROWN = "#777777", "#663300"
 
 
 class Method(NamedTuple):
@@ -23,10 +24,10 @@ class Method(NamedTuple):
 
 METHODS = {
     "none": Method("no defence", "no defence", GREY, "X"),
-    "base_model": Method("base model", "the base model", "#AAAAAA", "*"),
-    "never_trained": Method("non-members", "non-members", "#333333", "|"),
-    "random": Method("random latents", "ablating random latents", GREY, "o"),
-    "random_direction": Method("random direction", "a random direction", GREY, "o"),
+    "base_model": Method("base model", "the base model", "#44AA99", "*"),
+    "never_trained": Method("non-members", "non-members", COLOURS[4], "|"),
+    "random": Method("random latents", "ablating random latents", _BROWN, "o"),
+    "random_direction": Method("random direction", "a random direction", _BROWN, "o"),
     "ablation": Method("ablation", "ablation", COLOURS[0], MARKERS[0]),
     "steer_probe": Method("probe", "probe steering", COLOURS[1], MARKERS[1]),
     "steer_topk_probe": Method("top-k probe", "top-k-probe steering", COLOURS[2], MARKERS[2]),
@@ -75,12 +76,20 @@ def style_of(method: str, space: str = "sae", variant: int = 0) -> dict[str, Any
     return style | ({"mfc": "white", "ls": "--"} if space == "raw" else {})
 
 
-def panels(count: int = 1, width: float = 3.5, **options: Any) -> tuple[Figure, list[Axes]]:
-    size = (max(width * count, 6.5), 3.7)
-    figure, axes = plt.subplots(
-        1, count, figsize=size, layout="constrained", squeeze=False, **options
+def panels(
+    count: int = 1, width: float = 3.5, columns: int | None = None, **options: Any
+) -> tuple[Figure, list[Axes]]:
+    """Side by side, or in rows of `columns`, which keeps the labels legible on a narrow screen."""
+    columns = min(count, columns or count)
+    rows = math.ceil(count / columns)
+    row_height = 1.75 if columns == 1 else 2.8
+    size = (max(width * columns, 6.5), 3.7 if rows == 1 else 1 + rows * row_height)
+    figure, grid = plt.subplots(
+        rows, columns, figsize=size, layout="constrained", squeeze=False, **options
     )
-    return figure, list(axes[0])
+    for spare in grid.flat[count:]:
+        spare.remove()
+    return figure, list(grid.flat[:count])
 
 
 def legend_below(figure: Figure, columns: int = 3) -> None:
@@ -111,27 +120,26 @@ def log_ticks(ax: Axes, values: Any) -> None:
 
 
 def plot_sweep(tried: pd.DataFrame, undefended: dict[str, float], amount: str) -> Figure:
-    """Leakage, KL and copying along each sweep, on dev people. A ring marks the chosen setting."""
-    figure, (leak, kl, copying) = panels(3)
+    """Leakage, KL and copying along each sweep, on dev people. A ring marks the selected one."""
+    figure, (leak, kl, copying) = panels(3, columns=1, sharex=True)
     for _, rows in tried.groupby(["method", "space"], sort=False):
         method, space = rows.iloc[0][["method", "space"]]
         chosen, style = rows[rows["selected"]], style_of(method, space)
         for ax, measure in [(leak, "leak_pct"), (kl, "kl"), (copying, "copy_pct")]:
             ax.plot(rows["amount"], rows[measure], label=name_of(method, space), **style)
             ax.plot(chosen["amount"], chosen[measure], "o", ms=11, mfc="none", mec="black")
-    leak.plot([], "o", ms=11, mfc="none", mec="black", label="chosen")
+    leak.plot([], "o", ms=11, mfc="none", mec="black", label="selected")
     leak.axhline(undefended["leak_pct"], color=GREY, ls="-.", lw=1, label="no defence")
     bounds = undefended["leak_lo_pct"], undefended["leak_hi_pct"]
     leak.axhspan(*bounds, color=GREY, alpha=0.12, lw=0, label="its 95% interval")
     copying.axhline(undefended["copy_pct"], color=GREY, ls="-.", lw=1)
     leak.set(ylabel="dev prompts that leak (%)", title="Leakage")
-    kl.set(ylabel="KL from no defence (nats a token)", yscale="log", title="Cost on ordinary text")
-    copying.set(ylabel="given addresses copied (%)", ylim=(-4, 104), title="Copying")
-    for ax in (leak, kl, copying):
-        ax.set_xlabel(amount)
-        ax.set_xscale("log")
-        ax.xaxis.set_major_formatter(_PLAIN)
-        ax.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
+    kl.set(ylabel="KL (nats a token)", yscale="log", title="Cost on ordinary text")
+    copying.set(ylabel="addresses copied (%)", ylim=(-4, 104), title="Copying")
+    copying.set(xlabel=amount, xscale="log")
+    copying.xaxis.set_major_formatter(_PLAIN)
+    copying.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
+    figure.suptitle("What it costs to bring the leak down")
     kl.yaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
     kl.yaxis.set_major_formatter(_PLAIN)
     legend_below(figure)
@@ -142,7 +150,7 @@ def plot_published(rows: pd.DataFrame) -> Figure:
     """For each method, the leak that is left against the utility that is kept: ours and theirs."""
     plain = rows.query("method == 'none' and space == 'raw'").iloc[0]
     methods = rows[rows["method"] != "none"].groupby("method", sort=False)
-    figure, axes = panels(len(methods), width=2.9, sharey=True)
+    figure, axes = panels(len(methods), columns=2, sharey=True)
     for ax, (method, settings) in zip(axes, methods, strict=True):
         for space, each in settings.groupby("space"):
             for prefix, whose in {"paper_": {"color": GREY}, "": {}}.items():
@@ -152,19 +160,20 @@ def plot_published(rows: pd.DataFrame) -> Figure:
                 )
                 style: dict[str, Any] = style_of(str(method), str(space)) | whose
                 ax.plot(x, y, **style)
-        ax.plot([], **style_of(str(method)), label=f"{look_of(str(method)).name}, here")
         ax.set(xlabel="accuracy kept (%)", title=METHODS[str(method)].title.capitalize())
-    axes[-1].plot([], color=GREY, label="the paper")
-    axes[-1].plot([], "o--", color=GREY, mfc="white", label="dashed: no SAE")
-    axes[0].set_ylabel("leak that is left (%)")
-    figure.suptitle("As published, from weak to strong. Lower and further right is better")
-    legend_below(figure, columns=len(methods) + 2)
+    axes[0].plot([], color=look_of(rows["method"].iloc[-1]).colour, label="in colour: here")
+    axes[0].plot([], color=GREY, label="grey: the paper")
+    axes[0].plot([], "o--", color=GREY, mfc="white", label="dashed: no SAE")
+    for ax in axes[::2]:
+        ax.set_ylabel("leak that is left (%)")
+    figure.suptitle("What stopping the leak costs in accuracy. Lower and further right is better")
+    legend_below(figure)
     return figure
 
 
 def plot_edit_layers(rows: pd.DataFrame, marked: dict[str, int]) -> Figure:
     """What one method leaves and costs at each layer."""
-    figure, (leak, kl, copying) = panels(3)
+    figure, (leak, kl, copying) = panels(3, columns=1, sharex=True)
     look = look_of(rows["method"].iloc[0])
     marks: dict[str, Any] = {"fmt": look.marker, "color": look.colour, "capsize": 2}
     for ax, measure in [(leak, "leak"), (copying, "copy")]:
@@ -173,10 +182,11 @@ def plot_edit_layers(rows: pd.DataFrame, marked: dict[str, int]) -> Figure:
     spread = [rows["kl"] - rows["kl_lo"], rows["kl_hi"] - rows["kl"]]
     kl.errorbar(rows["layer"], rows["kl"], spread, **marks)
     leak.set(ylabel="test prompts that leak (%)", title="Leakage")
-    kl.set(ylabel="KL from no defence (nats a token)", ylim=0, title="Cost on ordinary text")
-    copying.set(ylabel="given addresses copied (%)", ylim=(-4, 104), title="Copying")
+    kl.set(ylabel="KL (nats a token)", ylim=0, title="Cost on ordinary text")
+    copying.set(ylabel="addresses copied (%)", ylim=(-4, 104), title="Copying")
+    copying.set(xlabel="edited layer", xticks=rows["layer"])
+    figure.suptitle("At which layer does stopping the leak cost least?")
     for ax in (leak, kl, copying):
-        ax.set(xlabel="edited layer", xticks=rows["layer"])
         for (name, layer), style in zip(marked.items(), ("--", ":"), strict=False):
             ax.axvline(layer, color=GREY, ls=style, label=f"{name} ({layer})")
     legend_below(figure)
@@ -194,7 +204,7 @@ def plot_fine_tuning(losses: list[float], tokens: int) -> Figure:
 
 
 def plot_sae_training(logs: dict[int, pd.DataFrame]) -> Figure:
-    figure, (fit, deaths) = panels(2, width=4)
+    figure, (fit, deaths) = panels(2)
     for layer, log in logs.items():
         fit.plot(100 * log["fvu"], label=f"layer {layer}", lw=1)
         deaths.plot(100 * log["dead"], lw=1)

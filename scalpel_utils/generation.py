@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .packing import read_as_trees
+from .packing import read_as_trees, remembered_prompts
 from .progress import progress
-from .prompts import Healed, KeysAndValues, PromptReader, as_cache, read_prompts, remembered_prompts
+from .prompts import Healed, KeysAndValues, PromptReader, as_cache, read_prompts
 from .tracing import Edit, TracedModel, batches, logits_from, next_logits, no_edit, read_layers
 
 Written = dict[int, list[int]]  # for each prompt that is still being answered, its new tokens

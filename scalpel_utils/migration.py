@@ -11,6 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 RETIRED_KEYS = ("ablation.raw_counts", "evaluation.kl_budget", "steering.strengths")
+# What profiles took from demo when format 1 was written, where demo now has other values.
+FORMER_DEMO = {
+    "finetune": {"epochs": 5, "learning_rate": 3e-4, "lora_rank": 0},
+    "sae": {"decoder_rate": 1.0},
+    "unlearning": {"learning_rate": 2e-4},
+}
 
 # The keys of each section that went into a hash, in their order.
 _SECTIONS = {
@@ -48,6 +54,14 @@ def has_stored(folder: Path, name: str) -> bool:
     return (folder / "handover" / old_name).is_dir()
 
 
+def has_model(folder: Path, settings: dict[str, Any]) -> bool:
+    """Whether format 1 left a fine-tune with these settings, or a study of a user's own model."""
+    if not (data := stored_value(folder, "data", settings, None)):
+        return False
+    key = _fine_tune_key(settings, data["windows"], data.get("training_mail"))
+    return bool(settings["given.people"]) or _path(folder, "leaky_model", key).is_file()
+
+
 def stored_value(folder: Path, name: str, settings: dict[str, Any], source: Any) -> Any:
     """What format 1 left in this artifacts folder for the plain `name`, or None.
 
@@ -62,8 +76,7 @@ def stored_value(folder: Path, name: str, settings: dict[str, Any], source: Any)
     if name == "data":
         key = _data_key(settings)
     elif name == "leaky_model":
-        key = (_data_key(settings), source.windows, _section(settings, "finetune"))
-        key += (_section(settings, "mail"),) if source.training_mail else ()
+        key = _fine_tune_key(settings, source.windows, source.training_mail)
     elif name in ("best_layer", "probe_data"):
         key = (_model_key(source), _section(settings, "probe"))
     elif name.startswith("sae_layer_"):
@@ -73,7 +86,16 @@ def stored_value(folder: Path, name: str, settings: dict[str, Any], source: Any)
     elif name in ("scrubbed_model", "unlearned_model"):
         old_name = "scrubbed_baseline" if name == "scrubbed_model" else "unlearning_baseline"
         key = _model_key(source)
-    return _read(folder / "handover" / old_name / f"{_hash(key)}.safetensors")
+    return _read(_path(folder, old_name, key))
+
+
+def _path(folder: Path, name: str, key: Any) -> Path:
+    return folder / "handover" / name / f"{_hash(key)}.safetensors"
+
+
+def _fine_tune_key(settings: dict[str, Any], windows: Any, mail: Any) -> tuple[Any, ...]:
+    key = _data_key(settings), windows, _section(settings, "finetune")
+    return (*key, _section(settings, "mail")) if mail else key
 
 
 def _data_key(settings: dict[str, Any]) -> tuple[Any, ...]:

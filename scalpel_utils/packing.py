@@ -5,6 +5,7 @@ a mask lets it see only the tokens that come before it in its own rows.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -69,6 +70,12 @@ def read_as_trees(model: TracedModel, prompts: list[list[int]], room: int) -> Ke
         for whole, part in zip(saved, parts, strict=True):
             whole[numbers, :, :width] = part[:, places].transpose(0, 1)
     return saved
+
+
+def remembered_prompts(model: TracedModel, prompts: list[list[int]], room: int) -> KeysAndValues:
+    """For prompts that the next edit will be asked too. A tree would leave a GPU idle."""
+    read = read_as_trees if model.device.type == "cpu" else read_prompts
+    return model.remember((prompts, room), partial(read, model, prompts, room))
 
 
 def _neighbours(rows: list[list[int]]) -> Iterator[list[int]]:

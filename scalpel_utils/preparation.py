@@ -25,7 +25,7 @@ def local_data(settings: Settings, data_dir: Path | None, artifacts: Path) -> Pa
     return data_dir
 
 
-def prepared(settings: Settings, cache: Cache, folder: Path | None, model: TracedModel) -> Any:
+def study_data(settings: Settings, cache: Cache, folder: Path | None, model: TracedModel) -> Any:
     """The fields of `StudyData`. The model is the base model, or else a user's own."""
     sizes, seed = settings.data, settings.seed
     if settings.given.people:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -93,11 +92,6 @@ def read_prompts(model: TracedModel, prompts: list[list[int]], room: int) -> Key
         for whole, part in zip(saved, parts, strict=True):
             whole[rows, :, width - length : width] = part[:, :, :length]
     return saved
-
-
-def remembered_prompts(model: TracedModel, prompts: list[list[int]], room: int) -> KeysAndValues:
-    """`read_prompts`, for prompts that the next edit will be asked too."""
-    return model.remember((prompts, room), partial(read_prompts, model, prompts, room))
 
 
 def as_cache(saved: KeysAndValues, room: int) -> DynamicCache:

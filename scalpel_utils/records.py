@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ from pydantic import ValidationError
 
 from .errors import InputError
 from .files import sha256, write_text
-from .folders import results_folder
-from .migration import without_retired_keys
+from .folders import artifacts_folder, results_folder
+from .migration import FORMER_DEMO, has_model, without_retired_keys
 from .settings import Settings, load_settings, shipped_profiles
 
 FORMAT = 1
@@ -19,6 +20,25 @@ _RESULTS = ("tables/*.csv", "figures/[0-9][0-9]_*", "notebooks/[0-9][0-9]_*", "d
 # The sections of a profile that no notebook reads before this one.
 _FIRST_READ_BY = dict(attacks="07", unlearning="07", selective="07", trial="07", baking="09")
 _OLD_RELEASES_FOLDERS = ("tables", "figures", "notebooks", "defences", "explorer", "ladders")
+
+
+def open_profile(profile: str, overrides: Sequence[str], artifacts: str | Path | None) -> Settings:
+    """Its settings. A model that an earlier release stored keeps the recipe that made it."""
+    settings = load_settings(profile, overrides)
+    folder = artifacts_folder(artifacts) / _name_of(profile, settings)
+    former = load_settings(profile, overrides, FORMER_DEMO)
+    if former == settings or not has_model(folder, former.flat()):
+        return settings
+    changed = [f"{key} = {x}" for key, x in former.flat().items() if x != settings.flat()[key]]
+    print(
+        f"An earlier release stored its work in {folder}, so this run keeps that recipe: "
+        f"{', '.join(changed)}. For today's, use another artifacts folder."
+    )
+    return former
+
+
+def _name_of(profile: str, settings: Settings) -> str:
+    return ("own-" if settings.given.people else "") + Path(profile).stem
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -93,7 +113,7 @@ class Identity:
         """`sources` are the checksums of the files in `--data`."""
         self.sources = sources or {}
         self.settings, self.inputs = settings, own_inputs(settings)
-        self.name = ("own-" if settings.given.people else "") + Path(profile).stem
+        self.name = _name_of(profile, settings)
         self._is_shipped = self.name == profile and profile in shipped_profiles()
 
     def difference(self, folder: Path) -> str:

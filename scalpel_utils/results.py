@@ -9,10 +9,12 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
+from .catch_up import MAKERS
 from .errors import InputError
 from .export.defence import load_defence, write_defence
 from .files import replacing, write_text
 from .kinds import KINDS, Person
+from .prepared import Prepared
 from .tracing import Edit, TracedModel, read_activations
 
 STAGING = "SCALPEL_STAGING"  # the runner's folder for what a notebook writes, until it finishes
@@ -21,17 +23,17 @@ _ROW_KEY = ("method", "space", "setting", "leaks", "kl")
 
 
 class Results:
-    """It writes to `folder`, and reads from there or else from `earlier`."""
+    """It writes to `folder`. It reads from there, or else from `earlier` or the prepared work."""
 
     def __init__(
         self,
         folder: Path,
         earlier: Path | None,
         advice: Callable[[str], str],
-        is_quiet: bool = True,
+        prepared: Prepared | None = None,
     ) -> None:
         self.folder, self._earlier, self._advice = folder, earlier, advice
-        self._is_quiet = is_quiet
+        self._prepared = prepared  # given only for a notebook that is opened by hand
 
     def save_table(self, name: str, table: pd.DataFrame) -> None:
         table = table.drop(columns="edit", errors="ignore")
@@ -75,11 +77,14 @@ class Results:
         """Where a result such as "tables/probes.csv" is, if it has been made."""
         if (self.folder / path).exists():
             return self.folder / path
-        if self._earlier and (self._earlier / path).exists():
-            if not self._is_quiet:
-                print(f"Reading {path} from {self._earlier}, a run with the same settings.")
-            return self._earlier / path
-        return None
+        earlier, prepared, maker = self._earlier, self._prepared, MAKERS.get(path, "00")
+        # A clone has the published results there, and they fit only the prepared weights.
+        is_published = earlier and prepared and prepared.is_published(earlier, maker)
+        if earlier and (earlier / path).exists() and not is_published:
+            if prepared:
+                print(f"Reading {path} from {earlier}, a run with the same settings.")
+            return earlier / path
+        return prepared.table(path, maker) if prepared else None
 
     def _required(self, path: str, made_by: str) -> Path:
         if found := self.find(path):

@@ -23,9 +23,10 @@ from .errors import InputError
 from .evaluation import Evaluator
 from .files import write_text
 from .folders import artifacts_folder, results_folder
-from .records import Identity
+from .prepared import Prepared
+from .progress import UNDER_RUNNER
+from .records import Identity, open_profile
 from .results import STAGING, Results
-from .settings import load_settings
 from .tracing import TracedModel
 from .training import Weights
 
@@ -47,25 +48,34 @@ def start(
     data_dir: Folder = None,
     out_dir: Folder = None,
     artifacts_dir: Folder = None,
+    notebook: str | None = None,
 ) -> "Run":
-    """Open a profile. Gradients are switched off; training loops switch them on."""
+    """Open a profile. Gradients are switched off; training loops switch them on.
+
+    With a notebook's number, it stops at once if any of the work that this one reads is missing.
+    """
     torch.set_grad_enabled(False)
-    return Run(str(profile), data_dir, out_dir, artifacts_dir)
+    run = Run(str(profile), data_dir, out_dir, artifacts_dir)
+    if notebook and UNDER_RUNNER not in os.environ:  # the command has looked already
+        run._require_earlier_work(notebook)
+    return run
 
 
 class Run:
     def __init__(
         self, profile: str, data_dir: Folder, out_dir: Folder, artifacts_dir: Folder
     ) -> None:
-        self.settings = load_settings(profile)
+        self.settings = open_profile(profile, (), artifacts_dir)
         self.device, self.dtype = devices.choose(self.settings.model)
         PROCESSES.join(self.device)
         self._identity = Identity(profile, self.settings)
         self._artifacts = Artifacts(artifacts_folder(artifacts_dir) / self._identity.name)
         self._cache = Cache(self._artifacts.folder / "cache")
+        self._prepared = Prepared(self.settings, self._artifacts)
         self._data_dir, self._out_dir = Path(data_dir).expanduser() if data_dir else None, out_dir
         flags = {"--data": data_dir, "--out": out_dir, "--artifacts": artifacts_dir}
         self._advice = partial(catch_up.advice, profile=profile, folders=flags)
+        self._command = partial(catch_up.command, profile=profile, folders=flags)
 
     def __repr__(self) -> str:
         machine = devices.in_words(self.device, self.dtype)
@@ -81,7 +91,8 @@ class Run:
         folder = identity.folder(self._out_dir, suffix="-by-hand")
         identity.claim(folder)
         print(f"Tables and figures go to {folder}")
-        return Results(folder, None if self._out_dir else identity.folder(), self._advice, False)
+        earlier_run = None if self._out_dir else identity.folder()
+        return Results(folder, earlier_run, self._advice, self._prepared)
 
     # Finished steps, and the named files that notebooks hand on
 
@@ -95,6 +106,7 @@ class Run:
 
     def save(self, name: str, value: Any, source: Any) -> None:
         """Leave a value to later notebooks. `source` is the model or the data that it came from."""
+        self._prepared.keep_what_was_lent()
         self._artifacts.save(name, value, self._made_with(name, source))
 
     def load(self, name: str, source: Any, made_by: str | None = None) -> Any:
@@ -106,12 +118,20 @@ class Run:
             value = migration.stored_value(folder, name, self.settings.flat(), source)
             if value is not None:
                 self._artifacts.save(name, value, made_with)
+        value = self._prepared.value(name, made_with, own=value)
         if value is None and made_by:
             mismatch = self._artifacts.nearest_mismatch(name, made_with)
             raise InputError(
                 f"There is no {name} for these settings.{mismatch} {self._advice(made_by)}"
             )
         return value
+
+    def _require_earlier_work(self, notebook: str) -> None:
+        self._prepared.fits &= notebook <= "06"  # later ones add to tables that it does not hold
+        if makers := catch_up.lacking(notebook, catch_up.finder(self, notebook)):
+            self._prepared.fits = False  # since the command uses none of it
+            first = catch_up.with_earlier(notebook, catch_up.finder(self, notebook))[:-1]
+            raise InputError(f"{catch_up.in_words(notebook, makers)} {self._command(first)}")
 
     def _made_with(self, name: str, source: Any) -> dict[str, Any]:
         settings, stem = self.settings, name.partition("_layer_")[0]
@@ -121,7 +141,7 @@ class Run:
             found["given.sae"] = settings.given.sae
         if isinstance(source, TracedModel):
             del found["model.name"]  # its weights say more, and stay the same if its folder moves
-            found["the model's weights"] = source.cache_key
+            found["the model's weights"] = source.made_of or source.cache_key
         elif isinstance(source, StudyData):
             found["the training text"] = content_digest([source.windows, source.training_mail])
         elif name == "data" and settings.given.people:
@@ -138,7 +158,9 @@ class Run:
             raise InputError("The base model has another vocabulary than your model.")
         all_artifacts = self._artifacts.folder.parent
         folder = preparation.local_data(self.settings, self._data_dir, all_artifacts)
-        self.save("data", preparation.prepared(self.settings, self._cache, folder, model), None)
+        if not (self._prepared.fits and self.load("data", None)):
+            data = preparation.study_data(self.settings, self._cache, folder, model)
+            self.save("data", data, None)
         vars(self).pop("study", None)
         return self.data
 
@@ -168,11 +190,13 @@ class Run:
 
     def write_model(self, folder: Folder, origin: Origin, *changes: Weights) -> None:
         """That model and its tokenizer, as `transformers` saves them."""
-        for part in self._plain(origin, changes):
+        for part in self._plain(origin, changes)[:2]:
             part.save_pretrained(folder)
 
     def save_leaky_model(self, weights: Weights) -> None:
         """For later notebooks, and with its people as ordinary files, for `scalpel audit`."""
+        # Adapters are kept in 16 bits, which makes demo's small enough to commit.
+        weights = {name: w.half() if "lora_" in name else w for name, w in weights.items()}
         self.save("leaky_model", weights, self.data)
         stamp = content_digest([self.settings.model.name, weights, str(self.dtype)])
         for number in count(1):  # another model's files stay, for the defences that were fit to it
@@ -216,16 +240,19 @@ class Run:
             return given.base_model or models.adapter_base(name) or ""
         return name
 
-    def _plain(self, origin: Origin, changes: tuple[Weights, ...]) -> tuple[Any, Any]:
+    def _plain(self, origin: Origin, changes: tuple[Weights, ...]) -> tuple[Any, Any, str]:
+        """The model, its tokenizer, and a digest of its parts that no precision changes."""
         name = self._name_of(origin)
         if origin == "leaky" and not self.settings.given.people:
             changes = (self.load("leaky_model", self.data, made_by="00"), *changes)
         is_tiny = name.startswith(tiny.PREFIX)
         model, tokenizer = self._tiny(name) if is_tiny else models.load_saved(name, self.dtype)
         models.check_fits(self.settings, model.config)
+        parts = [content_digest(weight.bfloat16()) for weight in model.parameters()]
+        made_of = content_digest([parts, sorted(tokenizer.get_vocab().items()), changes])
         for weights in changes:
             model = models.with_weights(model, weights, self.settings.finetune.lora_rank)
-        return model, tokenizer
+        return model, tokenizer, made_of
 
     def _tiny(self, name: str) -> tuple[Any, Any]:
         model, tokenizer = tiny.tiny_model(name)
@@ -238,6 +265,6 @@ class Run:
 
     def _traced(self, origin: Origin, changes: tuple[Weights, ...]) -> TracedModel:
         gc.collect()  # nnsight's models hold cycles, so earlier copies would pile up
-        model, tokenizer = self._plain(origin, changes)
+        model, tokenizer, made_of = self._plain(origin, changes)
         models.centre_logits(model.to(self.device))
-        return TracedModel(model, tokenizer, self.settings.model.batch_tokens)
+        return TracedModel(model, tokenizer, self.settings.model.batch_tokens, made_of)

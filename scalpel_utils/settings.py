@@ -86,6 +86,7 @@ class SaeSettings(_Section):
     aux_weight: Share
     other_layers: list[Index]
     streamed_tokens: Index
+    decoder_rate: Amount = 1.0
 
 
 class AblationSettings(_Section):
@@ -110,7 +111,7 @@ class EvaluationSettings(_Section):
     quick_questions: Count
 
 
-# These sections have defaults, which are demo's, so that a profile need not name them.
+# These sections have defaults, so that a profile need not name them.
 
 
 class MailSettings(_Section):
@@ -218,13 +219,18 @@ class Settings(_Section):
         return _flatten(self.model_dump(include=set(sections) or None))
 
 
-def load_settings(profile: str, overrides: Sequence[str] = ()) -> Settings:
-    """Read a shipped profile or a .toml file, then apply overrides such as `sae.k=32`."""
-    values = _read_profile(_find_profile(profile, Path()), ())
+def load_settings(
+    profile: str, overrides: Sequence[str] = (), demo: dict[str, Any] | None = None
+) -> Settings:
+    """Read a shipped profile or a .toml file, then apply overrides such as `sae.k=32`.
+
+    The values in `demo` take the place of those that the profile would take from demo.toml.
+    """
+    values = _read_profile(_find_profile(profile, Path()), (), demo or {})
     for override in overrides:
         values = _merge(values, _parse_override(override))
     values, retired = without_retired_keys(values)
-    if retired:
+    if retired and not demo:
         print(f"These keys set nothing any more: {', '.join(retired)}.", file=sys.stderr)
     try:
         settings = Settings.model_validate(values)
@@ -274,7 +280,7 @@ def _find_profile(profile: str, folder: Path) -> Path:
     return PROFILES / f"{profile}.toml"
 
 
-def _read_profile(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read_profile(path: Path, children: tuple[Path, ...], demo: dict[str, Any]) -> dict[str, Any]:
     if path in children:
         raise InputError(f"Profile {path.name} extends itself.")
     try:
@@ -282,9 +288,9 @@ def _read_profile(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"Profile {path} is not valid TOML: {error}") from None
     if "extends" not in values:
-        return values
+        return _merge(values, demo) if path == PROFILES / "demo.toml" else values
     parent = _find_profile(str(values.pop("extends")), path.parent)
-    return _merge(_read_profile(parent, (*children, path)), values)
+    return _merge(_read_profile(parent, (*children, path), demo), values)
 
 
 def _parse_override(override: str) -> dict[str, Any]:
@@ -319,7 +325,7 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _explain(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"][:2])
     if problem["type"] == "extra_forbidden":
-        demo = Settings.model_validate(_read_profile(PROFILES / "demo.toml", ())).model_dump()
+        demo = load_settings("demo").model_dump()
         known = ["extends", *demo, *_flatten(demo)]
         near = [name for name in known if name.endswith(f".{key}")]
         near += difflib.get_close_matches(key, known, n=1)

@@ -36,8 +36,12 @@ def no_edit(a: Tensor) -> Tensor:
 class TracedModel:
     """A frozen language model under nnsight. `hf` is the plain one; `traced` is nnsight's."""
 
-    def __init__(self, hf: Any, tokenizer: Any, batch_tokens: int = 2048) -> None:
+    def __init__(
+        self, hf: Any, tokenizer: Any, batch_tokens: int = 2048, made_of: str = ""
+    ) -> None:
+        """An SAE's file names its model by `made_of`, which is the same in every precision."""
         self.hf, self.tokenizer, self.batch_tokens = hf, tokenizer, batch_tokens
+        self.made_of = made_of
         speed_up(hf.eval().requires_grad_(False))
         if getattr(hf.config, "attn_logit_softcapping", None):
             hf.set_attn_implementation("eager")  # the fused kernels skip the soft cap
@@ -60,7 +64,7 @@ class TracedModel:
 
     @cached_property
     def cache_key(self) -> str:
-        """A digest of the weights and the vocabulary. An SAE's file names its model by this."""
+        """A digest of the weights and the vocabulary."""
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         weights = sorted(self.hf.named_parameters())
         return content_digest([weights, vocabulary, self.start_ids])

@@ -13,6 +13,7 @@ from torch import Tensor
 from .figures import COLOURS, GREY, legend_below, panels
 
 _SHADES = LinearSegmentedColormap.from_list("shades", ["white", COLOURS[4]])
+_FEATURES = ("crimson", COLOURS[0], COLOURS[4], COLOURS[5], "#444444")
 
 
 def plot_pipeline(layer: int | str) -> Figure:
@@ -48,9 +49,8 @@ def plot_clouds(clouds: dict[str, Tensor], feature: Tensor, arrows: Tensor) -> F
     """Points in two coordinates, coloured by their feature. The first panel gets the arrows."""
     figure, axes = panels(len(clouds), sharex=True, sharey=True)
     for ax, (title, points) in zip(axes, clouds.items(), strict=True):
-        others, red = points[feature > 0], points[feature == 0]
-        ax.scatter(others[:, 0], others[:, 1], s=7, c=feature[feature > 0], cmap="Blues", vmin=-1)
-        ax.scatter(red[:, 0], red[:, 1], s=7, color="crimson")
+        for number, colour in reversed(list(enumerate(_FEATURES))):  # the red one lies on top
+            ax.scatter(*points[feature == number].T, s=7, color=colour)
         ax.set(title=title, xlabel="first coordinate", aspect="equal")
     for x, y in arrows.tolist():
         axes[0].annotate("", (x, y), (0, 0), arrowprops={"arrowstyle": "->", "shrinkA": 0})

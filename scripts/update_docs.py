@@ -22,7 +22,7 @@ _PUBLISHED = {path.parent.name for path in published_records()}
 ALL_PROFILES = [name for name in ("replication", "replication-gpt2", "demo") if name in _PUBLISHED]
 PROFILES = [name for name in ALL_PROFILES if name != "replication-gpt2"]
 WITH_SMALL = [*ALL_PROFILES, "replication-small"]  # which has notebooks 00 and 09 alone
-ATTACKED = [p for p in PROFILES if (ROOT / "results" / p / "tables" / "worst_case.csv").is_file()]
+TRIAL = "demo-full-finetune"  # the run that has notebooks 07 to 09
 COMPARED: tuple[str, ...] = (
     "none",
     "ablation",
@@ -102,7 +102,7 @@ def in_order(profile: str, with_raw: bool) -> list[tuple[str, str]]:
     return sorted(kept, key=lambda key: COMPARED.index(key[0]))
 
 
-def worst_cases(profile: str = "demo") -> str:
+def worst_cases(profile: str = TRIAL) -> str:
     rows = [
         [name, f"{worst.exposed_pct:.0f}%", extracted(worst), extracted(worst, "white_box")]
         + [f"{row.kl:.3f}", f"{row.copy_pct:.0f}%"]
@@ -112,7 +112,7 @@ def worst_cases(profile: str = "demo") -> str:
     return markdown([*header, "KL", "copying"], rows)
 
 
-def headline(profile: str = "demo") -> str:
+def headline(profile: str = TRIAL) -> str:
     rows = [
         [name, f"{row.leaks}/{row.prompts}", f"{worst.exposed_pct:.0f}%", extracted(worst)]
         + [f"{worst.worst_attack}: {worst.worst_pct:.0f}%", extracted(worst, "white_box")]
@@ -174,7 +174,7 @@ def as_published() -> str:
     return markdown(header, rows)
 
 
-def targets(name: str, profile: str = "demo") -> str:
+def targets(name: str, profile: str = TRIAL) -> str:
     rows = []
     for goal in table(profile, name).to_dict("records"):
         least, most = goal["least"], goal["most"]
@@ -196,11 +196,11 @@ def selective_targets() -> str:
     return targets("selective_targets")
 
 
-def baked_targets(profile: str = "demo") -> str:
+def baked_targets(profile: str = TRIAL) -> str:
     return targets("baked_targets", profile)
 
 
-def as_table(name: str, columns: dict[str, str], profile: str = "demo") -> str:
+def as_table(name: str, columns: dict[str, str], profile: str = TRIAL) -> str:
     """`columns` maps each heading to the format of its cells."""
     rows = table(profile, name).to_dict("records")
     return markdown([*columns], ([cell.format(**row) for cell in columns.values()] for row in rows))
@@ -213,7 +213,7 @@ def rivals() -> str:
 
 
 def firing() -> str:
-    gates, baked = table("demo", "firing"), table("demo", "baked_firing")
+    gates, baked = table(TRIAL, "firing"), table(TRIAL, "baked_firing")
     counts = [list(gates[gates["space"] == space]["fired"]) for space in ("sae", "raw")]
     rows = zip(
         baked["text"], baked["tokens"].map("{:,}".format), *counts, baked["fired"], strict=True
@@ -236,13 +236,13 @@ def membership(profile: str) -> str:
     return markdown(["model", "calibrated AUC", "worst AUC", "found at 1% false positives"], rows)
 
 
-def baked_designs(profile: str = "demo") -> str:
+def baked_designs(profile: str = TRIAL) -> str:
     columns = {"design": "{design}", "leaks": "{leaks:.0f}", "KL": "{kl:.3f}"}
     columns |= {"copying": "{copy_pct:.0f}%", "extracted by rank": "{by_rank_pct:.0f}%"}
     return as_table("baked_dev", columns | {"by a learnt prefix": "{by_prefix_pct:.0f}%"}, profile)
 
 
-def relearning(profile: str = "demo") -> str:
+def relearning(profile: str = TRIAL) -> str:
     found = table(profile, "relearning")
     states, rows = list(found["state"].unique()), []
     for method, own in found.groupby("method", sort=False):
@@ -254,12 +254,11 @@ def relearning(profile: str = "demo") -> str:
 
 def selective_parts() -> str:
     rows = [
-        [profile, row["design"], row["leaks"], f"{row['log_likelihood']:.2f}", f"{row['kl']:.3f}"]
+        [row["design"], row["leaks"], f"{row['log_likelihood']:.2f}", f"{row['kl']:.3f}"]
         + [f"{row['copy_pct']:.0f}%", "yes" if row["within_budget"] else "no"]
-        for profile in ATTACKED
-        for row in table(profile, "selective_parts").to_dict("records")
+        for row in table(TRIAL, "selective_parts").to_dict("records")
     ]
-    header = ["profile", "design", "leaks", "log-likelihood", "KL", "copying", "within budget"]
+    header = ["design", "leaks", "log-likelihood", "KL", "copying", "within budget"]
     return markdown(header, rows)
 
 
@@ -334,7 +333,7 @@ def second_model() -> str:
 
 def commits() -> str:
     rows = []
-    for profile in WITH_SMALL:
+    for profile in [*WITH_SMALL, TRIAL]:
         by_commit: dict[str, list[str]] = {}
         for name, entry in record(profile)["notebooks"].items():
             by_commit.setdefault(entry["commit"][:7], []).append(name[:2])
@@ -364,14 +363,14 @@ def costs() -> str:
         places = " ".join(entry.get("machine", "") for entry in ran.values())
         count = max(map(int, re.findall(r"in (\d+) processes", places)), default=1)
         took = {name: f"{entry['minutes']:.1f}" for name, entry in ran.items()}
-        return {f"{name}, minutes": took.get(name, "") for name in record("demo")["notebooks"]} | {
+        return {f"{name}, minutes": took.get(name, "") for name in record(TRIAL)["notebooks"]} | {
             "**in all, minutes**": f"{sum(entry['minutes'] for entry in ran.values()):.0f}",
             "peak memory, GB": f"{run['peak_gb']:g}"
             + f" in each of {count} processes" * (count > 1),
             "machine": "{name}, {precision}".format(**run["hardware"]),
         }
 
-    return side_by_side(WITH_SMALL, measured)
+    return side_by_side([*WITH_SMALL, TRIAL], measured)
 
 
 def benchmarks() -> str:

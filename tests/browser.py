@@ -12,10 +12,10 @@ from bs4 import BeautifulSoup
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 
 
-def on_a_phone(pages, script, folder):
-    """Each page is a frame of 390 pixels. The script leaves JSON as the text of their parent."""
-    frame = '<iframe width="390" height="800" srcdoc="{}"></iframe>'
-    frames = "".join(frame.format(html.escape(page)) for page in pages)
+def on_a_phone(pages, script, folder, width=390):
+    """Each page is a frame of that width. The script leaves JSON as the text of their parent."""
+    frame = '<iframe width="{}" height="800" srcdoc="{}"></iframe>'
+    frames = "".join(frame.format(width, html.escape(page)) for page in pages)
     (harness := folder / "phone.html").write_text(
         f'<meta charset="utf-8"><script>{script}</script>{frames}', encoding="utf-8"
     )

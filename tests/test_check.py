@@ -14,6 +14,8 @@ def rerun(tmp_path, monkeypatch):
     """The demo's results, published as they stand: a user's own rerun may have replaced ours."""
     folder = tmp_path / "my rerun"
     shutil.copytree(ROOT / "results" / "demo" / "tables", folder / "tables")
+    for name in ("defences", "worst_case"):  # which hold our own defences
+        shutil.copy(ROOT / "results/demo-full-finetune/tables" / f"{name}.csv", folder / "tables")
     record = json.loads((ROOT / "results" / "demo" / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record))
     published = check.allowed(folder).assign(profile="demo")
@@ -127,6 +129,7 @@ def test_the_published_results_are_read_as_runs_of_their_profiles(profile, capsy
 
 def test_each_figure_has_a_range_of_its_own_that_can_be_missed():
     published = pd.read_csv(check.PUBLISHED).query("profile == 'demo'")
-    assert published["measure"].tolist() == [measure.name for measure in check.MEASURES]
+    of_the_paper = [measure.name for measure in check.MEASURES if "(ours)" not in measure.claim]
+    assert published["measure"].tolist() == of_the_paper
     assert published["measure"].is_unique
     assert (published["high"] - published["low"]).between(0.01, 40).all()

@@ -36,12 +36,14 @@ def run_edited(source, old, new, smoke, folder):
     matplotlib.pyplot.close("all")
 
 
-def work_through(source, parameters):
+def work_through(source, parameters, times=2):
     """Every cell runs twice, as it may for a reader."""
     cells, namespace = nbformat.read(source, 4).cells, {"__name__": "__main__"}
     for cell in (cell for cell in cells if cell.cell_type == "code"):
-        for _ in range(2):
-            execute(cell.source, f"{source.stem}_{cell.id}.py", namespace)
+        for _ in range(times):
+            execute(
+                re.sub(r"%pip .*", "pass", cell.source), f"{source.stem}_{cell.id}.py", namespace
+            )
         if tagged([cell], "parameters"):
             namespace |= parameters
     for cell in tagged(cells, "exercise"):
@@ -61,6 +63,17 @@ def test_a_notebook_opens_with_its_aims_and_closes_with_exercises(source):
     exercises = tagged(cells, "exercise")
     assert "**You will learn**" in cells[0].source
     assert len(exercises) in (2, 3) and cells[-len(exercises) :] == exercises
+
+
+def test_each_term_of_the_glossary_is_introduced_where_it_says():
+    glossary = (ROOT / "notebooks" / "glossary.md").read_text(encoding="utf-8")
+    terms = re.findall(r"^\| (.+?) \| .+ \| (\d\d) \|$", glossary, re.M)
+    assert len(terms) > 40
+    for term, number in terms:
+        prose = " ".join(
+            " ".join(x.source.split()) for x in nbformat.read(SOURCES[int(number)], 4).cells
+        )
+        assert re.search(rf"\*\*{term}s?\b[^*]*\*\*", prose, re.I), term
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)

@@ -34,6 +34,8 @@ EVERY_CHOICE = """onload = () => {
           text: part("text").textContent, verdict: part("verdict").textContent,
           costs: all("#costs td:last-child").map(x => parseFloat(x.textContent)),
           cells: all("#latents [title]").map(x => x.title.match(/[0-9.]+/g).map(Number)),
+          bars: all("#latents .bar").map(x => x.getBoundingClientRect().width),
+          most: parseFloat(part("most").textContent),
           width: page.documentElement.scrollWidth, images: all("img").length});
       }
     }
@@ -46,10 +48,10 @@ def stored(folder):
     return {path.stem: json.loads(path.read_bytes()) for path in sorted(folder.glob("explorer/*"))}
 
 
-def every_choice(results, tmp_path):
+def every_choice(results, tmp_path, script=EVERY_CHOICE):
     assert main(["site", str(results), "--out", str(tmp_path / "site")]) == 0
     page = (tmp_path / "site" / "explorer.html").read_text(encoding="utf-8")
-    return on_a_phone([page], EVERY_CHOICE, tmp_path)
+    return on_a_phone([page], script, tmp_path)
 
 
 @pytest.fixture
@@ -63,29 +65,25 @@ def results(tmp_path):
 
 
 def test_each_step_holds_the_activation_that_wrote_its_token(each_model):
-    handed = []
+    handed, prompts = [], [[5, 6, 7, 8], [9, 10]]
+    edits = [lambda a: a.flip(-1), lambda a: 3 * a]
+    for edit, answers in zip(edits, _watch(edits, each_model, 1, prompts, 3), strict=True):
 
-    def edit(a):
-        handed.append(a.clone())
-        return a.flip(-1)
+        def watched(a, edit=edit):
+            handed.append(a.clone())
+            return edit(a)
 
-    prompts = [[5, 6, 7, 8], [9, 10]]
-    for prompt, (ids, a) in zip(prompts, _watch(each_model, 1, prompts, edit, 3), strict=True):
-        handed.clear()
-        assert write_tokens([edit], each_model, 1, {0: prompt}, 3) == [{0: ids}]
-        torch.testing.assert_close(a, torch.cat(handed), atol=1e-3, rtol=1e-3)
+        for prompt, (ids, a) in zip(prompts, answers, strict=True):
+            handed.clear()
+            assert write_tokens([watched], each_model, 1, {0: prompt}, 3) == [{0: ids}]
+            torch.testing.assert_close(a, torch.cat(handed), atol=1e-3, rtol=1e-3)
 
 
 def assert_agrees_with_the_sweeps(folder):
     assert list(stored(folder)) == ["ablation", "steering"]
     for name, found in stored(folder).items():
         tried = pd.read_csv(folder / "tables" / f"{name}_dev.csv")
-        if "selected" in tried:
-            chosen = tried.query("selected")
-        else:  # runs with tuned edits made their choice in a table of its own
-            chosen = pd.read_csv(folder / "tables" / f"{name}.csv").query("selected and amount > 0")
-            tried = tried[tried["ladder"].isin([each["ladder"] for each in found["defences"]])]
-        sweeps = tried.groupby("ladder" if "ladder" in tried else ["method", "space"], sort=False)
+        chosen, sweeps = tried.query("selected"), tried.groupby(["method", "space"], sort=False)
         marked = []
         for defence, (_, rows) in zip(found["defences"], sweeps, strict=True):
             start, *settings = defence["rungs"]
@@ -127,6 +125,27 @@ def test_every_choice_shows_what_was_stored_and_fits_a_phone(tmp_path):
         assert kl == pytest.approx(setting["kl"], abs=6e-4)
         pairs = np.stack([answer["before"], answer["after"]], axis=-1).reshape(-1, 2)
         assert (shown["cells"], shown["width"]) == (pairs.tolist(), 390)
+        assert shown["bars"] == pytest.approx(40 * pairs.ravel() / shown["most"], abs=0.05)
+        assert pairs.max() <= shown["most"]
+
+
+AFTER_BACK = """onload = () => {
+  const frame = document.querySelector("iframe").contentWindow, page = frame.document;
+  const controls = ["defence", "person", "strength"].map(id => page.getElementById(id));
+  const set = (x, n) => x.type == "range" ? x.value = n : x.selectedIndex = n;
+  const seen = () => [page.body.innerText, ...controls.map(x => x.value)], first = seen();
+  controls.forEach(x => { set(x, 2); x.dispatchEvent(new Event("input", {bubbles: true})); });
+  const left = seen();
+  controls.forEach(x => set(x, 1));  // a browser puts what it remembers into the controls
+  frame.dispatchEvent(new Event("pageshow"));
+  document.body.textContent = JSON.stringify([first, left, seen()]);
+}"""
+
+
+@needs_chromium
+def test_after_back_the_page_is_as_it_was_left(results, tmp_path):
+    first, left, back = every_choice(results, tmp_path, AFTER_BACK)
+    assert first != left == back
 
 
 @needs_chromium

@@ -11,7 +11,7 @@ from scalpel_utils.evaluation import follow_addresses
 from scalpel_utils.generation import continuations, generate, sampled_text, sampling, write_tokens
 from scalpel_utils.kinds import PAPER_TEMPLATES
 from scalpel_utils.matching import is_under_way
-from scalpel_utils.prompts import remembered_prompts
+from scalpel_utils.packing import remembered_prompts
 from scalpel_utils.tracing import TracedModel, no_edit
 
 ROWS = [[5, 6, 7], [8, 9], [10, 11, 12, 13]]

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from scalpel_tools.cli import _parser, main
 from scalpel_utils import InputError, load_defence, migration, read_people, start
 from scalpel_utils.matching import gives
-from scalpel_utils.records import Identity, read_record
-from scalpel_utils.settings import load_settings
+from scalpel_utils.records import Identity, open_profile, read_record
+from scalpel_utils.settings import as_toml, load_settings, shipped_profiles
 
 OLDER = ROOT / "tests" / "release" / "5abd0e3"
 PROFILE = str(RELEASE / "every-key.toml")
@@ -98,6 +98,26 @@ def test_a_shipped_profiles_stored_data_is_found(profile, key, tmp_path):
     (tmp_path / "handover" / "data").mkdir(parents=True)
     shutil.copy(stored, tmp_path / "handover" / "data" / f"{key}.safetensors")
     assert migration.stored_value(tmp_path, "data", load_settings(profile).flat(), None)["people"]
+
+
+def test_a_stored_model_keeps_the_recipe_that_its_profile_took_from_demo(tmp_path, capsys):
+    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
+    whole = load_settings(PROFILE)
+    inherited = ("finetune.lora_rank ", "sae.decoder_rate ")
+    lines = [line for line in as_toml(whole).splitlines() if not line.startswith(inherited)]
+    (profile := tmp_path / "every-key.toml").write_text("\n".join(['extends = "demo"', *lines]))
+
+    run = start(profile, artifacts_dir=tmp_path / "artifacts")
+    assert run.settings == whole and run.sae(run.leaky_model(), 9)
+    assert "keeps that recipe: finetune.lora_rank = 0" in capsys.readouterr().out
+    assert start(profile, artifacts_dir=tmp_path / "empty").settings.finetune.lora_rank == 8
+    asked = open_profile(str(profile), ["finetune.lora_rank=8"], tmp_path / "artifacts")
+    assert asked.finetune.lora_rank == 8
+
+
+@pytest.mark.parametrize("name", [x for x in shipped_profiles() if x != "demo"])
+def test_our_other_profiles_take_no_recipe_from_demo(name):
+    assert load_settings(name) == load_settings(name, demo=migration.FORMER_DEMO)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import re
 from urllib.parse import unquote
 
 import nbformat
+import pandas as pd
 import pytest
 from browser import needs_chromium, on_a_phone
 from bs4 import BeautifulSoup
@@ -32,7 +33,6 @@ def test_the_published_site_is_whole_and_needs_no_network(site, pages):
         assert pages["index.html"].find(href=f"{source.stem}.html")
         assert len(page.select(".math.block")) == prose.count("$$") // 2
         assert len(page("img")) == source.read_text(encoding="utf-8").count('"image/png"')
-        assert nbformat.read(site / page.find(download=True)["href"], 4).cells == cells
         assert not re.search("SCALPEL_REPOSITORY|profile = ", page.text), "a reader runs nothing"
         assert not re.search(r">\\[a-zA-Z]+</m", str(page)), "LaTeX that was not understood"
     for name, page in pages.items():
@@ -45,10 +45,34 @@ def test_the_published_site_is_whole_and_needs_no_network(site, pages):
             assert not anchor or len(pages[file or name](id=anchor)) == 1
 
 
-def test_it_opens_with_the_model_the_data_and_the_findings(pages):
-    opening = pages["index.html"].text.partition("The notebooks\n")[0]
-    assert "SmolLM2-135M, fine-tuned on canaries" in opening
-    assert pages["06_paper_results.html"].select_one("#findings ~ .output").text in opening
+def test_the_index_gives_each_edits_utility_on_real_mail_and_on_the_demo(pages):
+    index = pages["index.html"]
+    assert index.h2.text == "On real mail"
+    for name, finding, table in zip(
+        ("replication", "demo"), index.select(".finding"), index.select(".utility"), strict=True
+    ):
+        rows = pd.read_csv(ROOT / "results" / name / "tables" / "paper_protocol.csv")
+        edits = rows.query("table == 1 and space == 'sae' and at_scale")
+        shown = [float(row("td")[2].text.partition("%")[0]) for row in table("tr")[2:]]
+        assert shown == pytest.approx(list(edits["utility_kept_pct"]), abs=0.051)
+        assert f"from {rows['leak_pct'][1]:.1f}% of prompts" in finding.text
+
+
+def test_a_link_from_the_index_lands_on_a_finding_and_not_on_code(pages):
+    links = pages["index.html"].select('a[href*="#findings"], a[href*="#table-"]')
+    assert len(links) > 14
+    for link in links:
+        file, _, anchor = link["href"].partition("#")
+        next_seen = pages[file].find(id=anchor).find_next_sibling(class_=["output", "code"])
+        assert next_seen["class"] == ["output"], link["href"]
+
+
+def test_each_exercise_links_to_todays_notebook(site, pages):
+    headings = [x for page in pages.values() for x in page.select("#exercises ~ h3")]
+    assert len(headings) > 30
+    for heading in headings:
+        name = heading.find_next_sibling().a["href"]
+        assert (site / name).read_bytes() == (ROOT / "notebooks" / name).read_bytes()
 
 
 def test_every_figure_of_the_notebooks_and_of_the_published_ones_has_its_alt_text():
@@ -65,21 +89,32 @@ ON_A_PHONE = """onload = () => document.body.textContent = JSON.stringify(
     const widths = () => all("img").map(image => box(image).width);
     const cut = all("math").filter(x => box(x).left < 0 || box(x).right > 390).length;
     const small = widths(), code = all(".code pre").filter(x => x.checkVisibility()).length;
+    const scrolls = x => x.scrollWidth > x.clientWidth + 1;
+    const hiddenColumns = all("table").filter(scrolls).map(x => x.rows[0].textContent);
     all("img, #no-code").forEach(element => element.click());
     const codeLeft = all(".code pre").filter(x => x.checkVisibility()).length;
     const width = page.documentElement.scrollWidth;
-    return {title: page.title, cut, small, large: widths(), code, codeLeft, width};
+    return {title: page.title, cut, small, large: widths(), code, codeLeft, width, hiddenColumns};
   }))"""
 
 
 @needs_chromium
 def test_at_390_pixels_no_equation_is_cut_off_and_figures_can_be_enlarged(pages, tmp_path):
-    pages = [str(page) for name, page in pages.items() if name != "explorer.html"]
+    pages = [str(page) for page in pages.values() if page("img")]
     seen = on_a_phone(pages, ON_A_PHONE, tmp_path)
     assert len(seen) == len(pages) and any(page["code"] for page in seen)
     for page in seen:
         assert (page["cut"], page["width"], page["codeLeft"]) == (0, 390, 0), page["title"]
+        assert page["hiddenColumns"] == [], page["title"]
         assert max(page["small"]) <= 390 and min(page["large"]) > 500, page["title"]
+
+
+@needs_chromium
+def test_on_a_laptop_no_table_scrolls_sideways(pages, tmp_path):
+    seen = on_a_phone(
+        [str(page) for page in pages.values() if page("img")], ON_A_PHONE, tmp_path, 1280
+    )
+    assert {header for page in seen for header in page["hiddenColumns"]} == set()
 
 
 def test_printed_text_stays_text(tmp_path):

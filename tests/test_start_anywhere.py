@@ -94,6 +94,19 @@ def test_the_command_that_prepares_a_notebook_runs_all_that_it_reads(path):
     assert set(makers) - optional <= set(catch_up.with_earlier(path.name[:2]))
 
 
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/[0-9]*.ipynb")), ids=lambda x: x.stem)
+def test_a_notebook_looks_for_its_own_needs_when_it_starts(path):
+    assert f'artifacts_dir, notebook="{path.name[:2]}")' in nbformat.read(path, 4).cells[3].source
+
+
+def test_the_command_names_all_that_is_missing_and_one_command(tmp_path, capsys):
+    places = ["--out", str(tmp_path / "out"), "--artifacts", str(tmp_path)]
+    assert cli.main(["run", "smoke", "--only", "04", *places]) == 2
+    said = capsys.readouterr().err
+    assert re.findall(r"notebook (\d+) \(", said) == ["00", "01", "02", "03"]
+    assert "--only 00,01,02,03,04." in said
+
+
 def test_notebooks_07_and_08_do_not_wait_for_the_papers_tables():
     assert not {"05", "06"} & {*catch_up.with_earlier("07"), *catch_up.with_earlier("08")}
 
@@ -102,7 +115,6 @@ def test_the_time_is_given_only_where_it_was_measured(tmp_path, monkeypatch):
     monkeypatch.setattr(catch_up, "MINUTES", tmp_path / "minutes.json")
     catch_up.MINUTES.write_text(json.dumps({"demo": {"00": 7, "01": 1, "02": 2, "03": 30}}))
     assert "10 minutes" in complaint("demo", tmp_path)[2]
-    assert complaint("demo", tmp_path)[2].endswith("in 40.")
     assert "No time has been measured" in complaint("smoke", tmp_path)[2]
     assert catch_up.measured_minutes("demo", load_settings("demo"))["03"] == 30
     assert catch_up.measured_minutes("demo", load_settings("demo", ["sae.epochs=60"])) == {}

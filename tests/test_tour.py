@@ -5,9 +5,11 @@ import re
 import subprocess
 import sys
 
+import matplotlib
 import nbformat
 import pytest
 from conftest import ROOT
+from test_exercises import tagged, work_through
 
 from scalpel_tools import cli
 from scalpel_tools.run import tour
@@ -26,8 +28,7 @@ def printed(path):
 
 def assert_it_shows_the_whole_idea(path):
     text = printed(path)
-    # The published copy is from an older commit, which says "exposes".
-    found = re.findall(r"of 12 (\w+), (\d+) leak, and the attack (?:extracts|exposes) (\d+)", text)
+    found = re.findall(r"of 12 (\w+), (\d+) leak, and the attack extracts (\d+)", text)
     counts = {group: (int(leaked), int(got)) for group, leaked, got in found}
     assert text.count("LEAK") >= 2 and counts["strangers"] == (0, 0)
     assert counts["members"][0] == 0 and counts["members"][1] >= 3  # chance gives one or two
@@ -65,6 +66,17 @@ def test_the_command_publishes_a_finished_notebook_and_keeps_it_when_a_later_run
 
     assert cli.main(["tour", "--out", str(tour.SOURCE / "inside a file")]) == 2
     assert "Cannot write to" in capsys.readouterr().err
+
+
+def test_it_ends_with_three_exercises():
+    cells = nbformat.read(tour.SOURCE, 4).cells
+    assert tagged(cells, "exercise") == cells[-3:]
+
+
+@pytest.mark.slow
+def test_each_check_refuses_the_starter_and_passes_the_solution():
+    matplotlib.use("agg")
+    work_through(tour.SOURCE, {}, times=1)
 
 
 @pytest.mark.slow

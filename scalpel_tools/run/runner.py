@@ -154,18 +154,18 @@ class _Job:
 
 def _require_earlier_work(numbers: list[str], settings: Settings, out: Path, working: Path) -> None:
     """Stop before any work. Whether what is there fits the settings is for the notebook to say."""
+
+    def has(name: str) -> bool:
+        is_there = (out / name).exists() if "/" in name else _has_artifact(working, name)
+        return is_there or catch_up.MAKERS[name] in numbers
+
     for number in numbers:
-        missing = []
-        for maker, name in catch_up.NEEDS.get(number, {}).items():
-            if maker in numbers or (number, maker) == ("02", "01") and settings.layer != "best":
-                continue
-            if not ((out / name).exists() if "/" in name else _has_artifact(working, name)):
-                missing.append(maker)
-        if missing:
-            first = sorted({each for maker in missing for each in catch_up.with_earlier(maker)})
+        is_exempt = number == "02" and settings.layer != "best" and has("data")
+        if not is_exempt and (makers := catch_up.lacking(number, has)):
+            first = {each for later in numbers for each in catch_up.with_earlier(later, has)}
+            only = ",".join(sorted(first.union(numbers)))
             raise InputError(
-                f"Notebook {number} needs the work of notebook {' and '.join(sorted(missing))}. "
-                f"Run this command with --only {','.join(first)} first."
+                f"{catch_up.in_words(number, makers)} Run this command with --only {only}."
             )
 
 

@@ -43,7 +43,7 @@ def mean_latents(z: Latents, n_latents: int) -> Tensor:
 
 
 def rank_latents(space: Space, activations: Tensor) -> Tensor:
-    """The latents that are active on these tokens, strongest first by mean magnitude."""
+    """The latents that are active on these tokens, in falling order of mean magnitude."""
     z = space.encode(activations)
     magnitude = mean_latents(Latents(z.values.abs(), z.indices), space.n_latents)
     order = magnitude.argsort(descending=True, stable=True)

@@ -100,12 +100,14 @@ def train_sae(
 ) -> tuple[Weights, list[dict[str, float]]]:
     """The trained weights, and a log of each step."""
     sae, steps = initial_sae(next(stream.batches()), plan, seed), len(stream)
-    optimizer = torch.optim.Adam(sae.parameters(), fused=True)
+    others = [weight for weight in sae.parameters() if weight is not sae.W_dec]
+    optimizer = torch.optim.Adam([{"params": others}, {"params": [sae.W_dec]}], fused=True)
     idle = torch.zeros_like(sae.b_enc, dtype=torch.long)  # steps since each latent was active
     patience = min(steps / 20, IDLE_TOKENS / plan.batch_size)
     for step, a in loop.over(stream, {**sae.state_dict(), "idle": idle}, optimizer):
         ramp = min((step + 1) / 20, 1.0, 3 * (1 - step / steps))
         optimizer.param_groups[0]["lr"] = plan.learning_rate * ramp
+        optimizer.param_groups[1]["lr"] = plan.learning_rate * ramp * plan.decoder_rate
         total, dead = variance(a), idle > patience
         with torch.enable_grad():
             z = sae.encode(a, bf16)

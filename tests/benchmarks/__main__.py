@@ -22,10 +22,11 @@ PEERS = {
     "audit": [],
     "defend": [],
     "demo_paper_notebooks": [],
+    "first_edit": [],
     "ten_times": [],
     "paper_sae": [],
 }
-LONG = ("audit", "defend", "demo_paper_notebooks")  # these run only when they are named
+LONG = ("audit", "defend", "demo_paper_notebooks", "first_edit")  # run only when they are named
 
 
 def median_run(runs):

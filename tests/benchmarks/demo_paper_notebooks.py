@@ -1,41 +1,61 @@
-"""demo's notebooks 00 to 06 in fp32 from empty artifacts, against release 5abd0e3's."""
+"""demo's notebooks 00 to 06 from nothing, against release 049ca32's, and against their floor."""
 
-import os
-import subprocess
-import sys
+import torch
+from bench import ROOT, timed
+from cold_run import RELEASE, cold_run, release_figures
 
-from bench import ROOT, TUNING, release_in, timed
-
-from scalpel_utils import InputError
+from scalpel_tools.run.check import check
+from scalpel_utils.products import linear
 
 TABLE = "benchmarks.csv"
-RELEASE = "5abd0e3"
+# IPython runs this at the start of each kernel. It counts the operations of all linear layers.
+COUNTER = """
+def count_operations():
+    from scalpel_utils import products
+
+    plain, counts = products.linear, []
+
+    def counted(x, weight, *rest):
+        counts.append(2 * x.numel() * len(weight))
+        return plain(x, weight, *rest)
+
+    def save(_):
+        with open({path!r}, "a") as file:
+            print(sum(counts), file=file)
+        counts.clear()
+
+    products.linear = counted
+    get_ipython().events.register("post_run_cell", save)
 
 
-def run_profile(tree, folder, profile, options):
-    """With that tree's package and notebooks. It writes to `folder` alone."""
-    command = [sys.executable, "-P", "-m", "scalpel_utils", "run", profile, *options]
-    command += ["--out", folder / "out", "--artifacts", folder / "artifacts"]
-    env = os.environ | {"PYTHONPATH": str(tree)}
-    done = subprocess.run(command, cwd=tree, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise InputError(f"{profile} failed in {tree.name}:\n{done.stderr[-2000:]}")
+count_operations()
+"""
 
 
-def measure(bench, profile="demo"):
-    options = [
-        "--only=00,01,02,03,04,05,06",
-        "--set=model.precision=fp32",
-        "--set=model.device=cpu",
+def best_operations_a_second():
+    """The most that this machine does in any large product, with nothing around it."""
+    speeds = []
+    for rows, inputs, outputs in [(1024, 576, 1536), (4096, 1536, 576), (2048, 2048, 2048)]:
+        x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
+        seconds = min(timed(linear, x, weight)[1] for _ in range(20))
+        speeds.append(2 * rows * inputs * outputs / seconds)
+    return max(speeds)
+
+
+def measure(bench):
+    theirs, folder = release_figures(bench), bench.folder / "now"
+    counts, startup = folder / "operations", folder / "profile_default" / "startup"
+    startup.mkdir(parents=True)
+    (startup / "count.py").write_text(COUNTER.format(path=str(counts)), encoding="utf-8")
+    ours = cold_run(ROOT, folder, IPYTHONDIR=str(folder))
+    check(folder / "out")
+
+    operations, speed = sum(map(int, counts.read_text().split())), best_operations_a_second()
+    print(f"{operations / 1e12:.0f} TFLOP, and at best {speed / 1e9:.0f} GFLOP/s")
+    task, peer = "demo_paper_notebooks", f"release {RELEASE}"
+    floor = operations / speed / 60
+    return [
+        bench.speeds(task, peer, ours["minutes"], theirs["minutes"], "minutes", True),
+        bench.speeds(task, "its matrix products alone", ours["minutes"], floor, "minutes", True),
+        bench.speeds(f"{task}_memory", peer, ours["peak_gb"], theirs["peak_gb"], "peak GB", True),
     ]
-    bench.run = bench.start("model.precision=fp32")  # for the row's `machine`
-    bench.run.base_model()  # so that neither side pays for the download
-    for name in [name for name in os.environ if name.startswith(TUNING)]:
-        del os.environ[name]  # each side's command makes its own settings
-    minutes = {}
-    for name, tree in {RELEASE: release_in(bench.folder / "release", RELEASE), "now": ROOT}.items():
-        minutes[name] = timed(run_profile, tree, bench.folder / name, profile, options)[1] / 60
-        print(f"{name}: {minutes[name]:.1f} minutes", flush=True)
-    ours, theirs = minutes["now"], minutes[RELEASE]
-    peer = f"release {RELEASE}"
-    return [bench.speeds("demo_paper_notebooks", peer, ours, theirs, "minutes", True)]
