@@ -1,32 +1,41 @@
-"""Time notebooks 00 to 06 on finished artifacts. Any options go to `scalpel run`."""
+"""Time notebooks 00 to 06 as a class runs them: each by hand, with no artifacts, in fp32."""
 
-import sys
+import os
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+import papermill
+import torch
 
-from scalpel_tools.cli import main as scalpel
+from scalpel_tools.run.record import current_commit
+from scalpel_utils import devices
 from scalpel_utils.cache import peak_gb
 from scalpel_utils.folders import ROOT
-from scalpel_utils.records import read_record
 
-NOTEBOOKS = "00,01,02,03,04,05,06"
+PROFILE = 'extends = "demo"\n[model]\ndevice = "cpu"\nprecision = "fp32"\n'
+
+
+def timed(notebook: Path, folder: Path) -> dict[str, Any]:
+    (folder / "lesson.toml").write_text(PROFILE, encoding="utf-8")
+    names = {"profile": "lesson.toml", "out_dir": "out", "artifacts_dir": "artifacts"}
+    parameters = {key: os.fspath(folder / name) for key, name in names.items()}
+    started = time.perf_counter()
+    papermill.execute_notebook(notebook, folder / notebook.name, parameters)
+    return {"notebook": notebook.stem, "seconds": round(time.perf_counter() - started)}
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as out:
-        if code := scalpel(["run", "demo", "--only", NOTEBOOKS, "--out", out, *sys.argv[1:]]):
-            sys.exit(code)
-        costs = read_record(Path(out, "run.json"))["notebooks"]
-    table = pd.DataFrame(
-        {
-            "notebook": name,
-            "seconds": round(60 * (cost["minutes"] - cost["reused_minutes"])),
-            "peak_gb_of_all": round(peak_gb(children=True), 1),
-            "machine": cost["machine"],
-        }
-        for name, cost in costs.items()
+    rows, commit = [], current_commit()
+    for notebook in sorted(ROOT.glob("notebooks/0[0-6]_*.ipynb")):
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(timed(notebook, Path(folder)))
+    table = pd.DataFrame(rows).assign(
+        peak_gb_of_all=round(peak_gb(children=True), 1),
+        machine=devices.in_words(torch.device("cpu"), torch.float32),
+        commit=(commit or "")[:7],
     )
     table.to_csv(ROOT / "results" / "lesson.csv", index=False, lineterminator="\n")
 
