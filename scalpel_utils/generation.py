@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .halves import gains_from_halves, side_by_side
 from .packing import read_as_trees, remembered_prompts
 from .progress import progress
 from .prompts import Healed, KeysAndValues, PromptReader, as_cache, read_prompts
@@ -16,6 +17,7 @@ from .tracing import Edit, TracedModel, batches, logits_from, next_logits, no_ed
 Written = dict[int, list[int]]  # for each prompt that is still being answered, its new tokens
 Pick = Callable[[Tensor, Written], Tensor]  # from [rows, vocabulary] logits, a token for each row
 
+_LEAST_TO_HALVE = 64  # rows. With fewer, reading the weights twice costs what halves save.
 _OPENERS = "The In A When It We This If One How What After Many There For You I As Some Why"
 
 
@@ -155,13 +157,20 @@ def continuations(
         return is_promising(i, healed.continuation(i, tokens))
 
     texts = [[""] * len(healed.rows) for _ in edits]
-    # Only one token a row is in flight, so a batch can hold more than a full forward pass.
-    for batch in batches([len(row) + room for row in healed.rows], 4 * model.batch_tokens):
-        rows = {i: healed.rows[i] for i in batch}
-        arguments = (model, layer, rows, new_tokens, healing(healed, pick), goes_on, read, room)
+
+    def answer(part: tuple[TracedModel, list[int]]) -> None:
+        rows = {i: healed.rows[i] for i in part[1]}
+        arguments = (part[0], layer, rows, new_tokens, healing(healed, pick), goes_on, read, room)
         for by_prompt, written in zip(texts, write_tokens(edits, *arguments), strict=True):
             for i, tokens in written.items():
                 by_prompt[i] = healed.continuation(i, tokens)
+
+    # Only one token a row is in flight, so a batch can hold more than a full forward pass.
+    for batch in batches([len(row) + room for row in healed.rows], 4 * model.batch_tokens):
+        if len(batch) >= _LEAST_TO_HALVE and gains_from_halves(model.hf) and (twin := model.twin):
+            side_by_side(answer, [(model, batch[0::2]), (twin, batch[1::2])], model.hf)
+        else:
+            answer((model, batch))
     return texts
 
 

@@ -1,7 +1,8 @@
-"""In bf16 a CPU spends much of its time on waking threads, so half a batch gets half the cores."""
+"""A CPU spends much of its time on waking threads, so half a batch gets half the cores."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from threading import Event
 from typing import Any, TypeVar
 
@@ -14,8 +15,15 @@ Result = TypeVar("Result")
 
 
 def gains_from_halves(hf: Any) -> bool:
-    is_cpu_bf16 = hf.device.type == "cpu" and hf.dtype == torch.bfloat16
-    return is_cpu_bf16 and torch.get_num_threads() > 1 and not PROCESSES.are_several
+    return hf.device.type == "cpu" and torch.get_num_threads() > 1 and not PROCESSES.are_several
+
+
+def second_face(module: Any) -> Any:
+    """New modules around the very same weights and hooks, so a change to those shows in both."""
+    face = copy(module)
+    parts = module._modules.items()
+    face._modules = {name: None if x is None else second_face(x) for name, x in parts}
+    return face
 
 
 def side_by_side(work: Callable[[Half], Result], halves: Sequence[Half], hf: Any) -> list[Result]:

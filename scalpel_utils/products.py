@@ -16,7 +16,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_large = weight.numel() >= _LEAST_WEIGHTS and x.numel() > 0
     is_plain_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu")
     if is_fp32 and is_large and is_plain_cpu and _has_faster_kernels():
-        return cast(Tensor, _Product.apply(x, weight, bias))
+        product = _Product.apply if torch.is_grad_enabled() else _product  # which starts sooner
+        return cast(Tensor, product(x, weight, bias))
     return F.linear(x, weight, bias)
 
 
@@ -38,12 +39,16 @@ def _has_faster_kernels() -> bool:
     return bool(is_amd and torch.backends.mkldnn.is_available())
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # As in F.linear, a frozen layer does not hold on to its input.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        y: Tensor = _product(x, weight, bias)
         return y.detach()  # it can be a view, which autograd would not let an edit write to
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from .artifacts import content_digest
 from .errors import InputError
 from .fingerprint import fingerprint
+from .halves import second_face
 from .models import with_adapters
 from .products import speed_up
 from .structure import path_of_blocks
@@ -47,20 +48,39 @@ class TracedModel:
             hf.set_attn_implementation("eager")  # the fused kernels skip the soft cap
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        self.traced = TransformersModel(
-            hf, tokenizer=tokenizer, task="text-generation", device=hf.device
-        )
+        self.blocks_path = path_of_blocks(hf)
+        # A replaced `forward`, such as nnsight's own, would lead a copy back to these modules.
+        is_plain = not any("forward" in vars(module) for module in hf.modules())
+        self._second_face = second_face(hf) if is_plain else None
+        self._modules = list(hf.modules())
+        self._trace()
         # A checkpoint's own sampling settings or repetition penalty would change what leaks.
         hf.generation_config = GenerationConfig(
             eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id
         )
-        self.blocks_path = path_of_blocks(hf)
-        self.blocks = self.traced.get(self.blocks_path)
         self.d_model: int = hf.config.hidden_size
         self.device: torch.device = hf.device
         self.start_ids: list[int] = tokenizer("").input_ids  # BOS, if this model wants one
         self._memo: dict[str, list[Tensor]] = {}
-        self._memo_bytes = 0
+
+    def _trace(self) -> None:
+        self.traced = TransformersModel(
+            self.hf, tokenizer=self.tokenizer, task="text-generation", device=self.hf.device
+        )
+        self.blocks = self.traced.get(self.blocks_path)
+
+    @property
+    def twin(self) -> "TracedModel | None":
+        """This model for a second thread, since a trace takes over the modules that it runs."""
+        is_as_it_was = self._second_face and self._modules == list(self.hf.modules())
+        return self._twin if is_as_it_was else None
+
+    @cached_property
+    def _twin(self) -> "TracedModel":
+        twin = copy(self)
+        twin.hf, twin._second_face = self._second_face, None
+        twin._trace()
+        return twin
 
     @cached_property
     def cache_key(self) -> str:
@@ -112,14 +132,12 @@ class TracedModel:
 
     def remember(self, key: Any, make: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Keep tensors that no edit changes, so that a sweep computes them once."""
-        name = fingerprint(key)
+        name = fingerprint(key, id(self))  # generation writes to its prompts, so a twin has its own
         if name in self._memo:
             return list(self._memo[name])
         tensors = make()
-        size = sum(tensor.nbytes for tensor in tensors)
-        if self._memo_bytes + size <= MEMO_BYTES:
+        if sum(x.nbytes for kept in [tensors, *self._memo.values()] for x in kept) <= MEMO_BYTES:
             self._memo[name] = tensors
-            self._memo_bytes += size
         return tensors
 
     @cached_property

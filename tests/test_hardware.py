@@ -60,10 +60,10 @@ def calls(monkeypatch):
     """Switches oneDNN's products on, whoever made the processor, and lists their uses."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
-    made, apply = [], products._Product.apply
+    made, product = [], products._product
     monkeypatch.setattr(products, "_has_faster_kernels", lambda: True)
     monkeypatch.setattr(products, "_LEAST_WEIGHTS", 1)
-    monkeypatch.setattr(products._Product, "apply", lambda *x: made.append(x) or apply(*x))
+    monkeypatch.setattr(products, "_product", lambda *x: made.append(x) or product(*x))
     return made
 
 
