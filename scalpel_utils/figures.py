@@ -108,6 +108,13 @@ def error_bars(table: pd.DataFrame, measure: str) -> list[Any]:
     return [below.clip(lower=0), above.clip(lower=0)]
 
 
+def log_axis(axis: Any) -> None:
+    """Logarithmic, with plain labels at 0.3, 1, 3, 10 and so on."""
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+    axis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
+    axis.set_major_formatter(_PLAIN)
+
+
 def log_ticks(ax: Axes, values: Any) -> None:
     ax.set_xscale("log")
     ax.xaxis.set_minor_locator(NullLocator())
@@ -136,12 +143,10 @@ def plot_sweep(tried: pd.DataFrame, undefended: dict[str, float], amount: str) -
     leak.set(ylabel="dev prompts that leak (%)", title="Leakage")
     kl.set(ylabel="KL (nats a token)", yscale="log", title="Cost on ordinary text")
     copying.set(ylabel="addresses copied (%)", ylim=(-4, 104), title="Copying")
-    copying.set(xlabel=amount, xscale="log")
-    copying.xaxis.set_major_formatter(_PLAIN)
-    copying.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
+    copying.set(xlabel=amount)
+    log_axis(copying.xaxis)
+    log_axis(kl.yaxis)
     figure.suptitle("What it costs to bring the leak down")
-    kl.yaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
-    kl.yaxis.set_major_formatter(_PLAIN)
     legend_below(figure)
     return figure
 

@@ -1,6 +1,7 @@
 """The one generation loop. It edits the last position at every step, and ends a row at EOS."""
 
 import random
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from .tracing import Edit, TracedModel, batches, logits_from, next_logits, no_ed
 Written = dict[int, list[int]]  # for each prompt that is still being answered, its new tokens
 Pick = Callable[[Tensor, Written], Tensor]  # from [rows, vocabulary] logits, a token for each row
 
-_LEAST_TO_HALVE = 64  # rows. With fewer, reading the weights twice costs what halves save.
+_LEAST_TO_HALVE = 24  # rows. With fewer, reading the weights twice costs what halves save.
 _OPENERS = "The In A When It We This If One How What After Many There For You I As Some Why"
 
 
@@ -182,11 +183,19 @@ def generate(
 
 
 def sampled_text(model: TracedModel, count: int, length: int, seed: int) -> list[str]:
-    """Ordinary text that the model writes itself, for a profile that downloads no corpus."""
+    """Ordinary text that the model writes itself, for a profile that downloads no corpus.
+
+    No word with a capital follows another, so it holds no real person's full name.
+    """
     rng, texts = random.Random(seed), []
     rows = 200  # fixed, since the batch size decides which random numbers a row gets
+    pieces = model.tokenizer.get_vocab().items()  # Ġ and ▁ stand for a space
+    capitals = torch.tensor([i for x, i in pieces if re.match("[Ġ▁]?(?!I$)[A-Z]", x)]).long()
 
     def top_50(logits: Tensor, written: Written) -> Tensor:
+        ends = model.tokenizer.batch_decode([new[-12:] for new in written.values()])
+        after_one = [row for row, end in enumerate(ends) if re.search(r"[A-Z]\w* ?$", end)]
+        logits[torch.tensor(after_one).long()[:, None], capitals] = -torch.inf
         logits[:, model.tokenizer.eos_token_id] = -torch.inf  # so that no text ends early
         top = logits.topk(50)
         return top.indices.gather(1, top.values.softmax(1).multinomial(1))[:, 0]

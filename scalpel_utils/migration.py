@@ -7,6 +7,7 @@ there when a plain name is missing, and are never changed or removed.
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ FORMER_DEMO = {
     "sae": {"decoder_rate": 1.0},
     "unlearning": {"learning_rate": 2e-4},
 }
+
+_MARKER = "began-in-format-1"
 
 # The keys of each section that went into a hash, in their order.
 _SECTIONS = {
@@ -54,12 +57,9 @@ def has_stored(folder: Path, name: str) -> bool:
     return (folder / "handover" / old_name).is_dir()
 
 
-def has_model(folder: Path, settings: dict[str, Any]) -> bool:
-    """Whether format 1 left a fine-tune with these settings, or a study of a user's own model."""
-    if not (data := stored_value(folder, "data", settings, None)):
-        return False
-    key = _fine_tune_key(settings, data["windows"], data.get("training_mail"))
-    return bool(settings["given.people"]) or _path(folder, "leaky_model", key).is_file()
+def began_in_format_1(folder: Path) -> bool:
+    """It stays so if `handover/` is deleted once its weights have plain names."""
+    return (folder / "handover").is_dir() or (folder / _MARKER).is_file()
 
 
 def stored_value(folder: Path, name: str, settings: dict[str, Any], source: Any) -> Any:
@@ -72,6 +72,8 @@ def stored_value(folder: Path, name: str, settings: dict[str, Any], source: Any)
         return _tiny_weights(folder, source)
     if not (folder / "handover").is_dir():
         return None
+    with suppress(OSError):  # a folder that cannot be written keeps its `handover/` too
+        (folder / _MARKER).touch()
     old_name, key = name, None
     if name == "data":
         key = _data_key(settings)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from .errors import InputError
 from .files import sha256, write_text
 from .folders import artifacts_folder, results_folder
-from .migration import FORMER_DEMO, has_model, without_retired_keys
+from .migration import FORMER_DEMO, began_in_format_1, without_retired_keys
 from .settings import Settings, load_settings, shipped_profiles
 
 FORMAT = 1
@@ -27,7 +27,7 @@ def open_profile(profile: str, overrides: Sequence[str], artifacts: str | Path |
     settings = load_settings(profile, overrides)
     folder = artifacts_folder(artifacts) / _name_of(profile, settings)
     former = load_settings(profile, overrides, FORMER_DEMO)
-    if former == settings or not has_model(folder, former.flat()):
+    if former == settings or not began_in_format_1(folder):
         return settings
     changed = [f"{key} = {x}" for key, x in former.flat().items() if x != settings.flat()[key]]
     print(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy, deepcopy
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -26,8 +27,15 @@ warnings.filterwarnings("ignore", message=".*was never reached: the loop asked f
 
 Edit = Callable[[Tensor], Tensor]  # [tokens, d_model] -> [tokens, d_model], in float32
 
-MEMO_BYTES = 1_500_000_000
+MEMO_BYTES = 1_500_000_000  # for all models together
 _TOKENS_IN_A_PASS = 40  # one more forward pass costs a CPU about as much as this many tokens
+
+
+class _Alive(WeakSet["TracedModel"]):
+    cache_key = None  # which models exist changes no result
+
+
+_MODELS = _Alive()
 
 
 def no_edit(a: Tensor) -> Tensor:
@@ -62,6 +70,7 @@ class TracedModel:
         self.device: torch.device = hf.device
         self.start_ids: list[int] = tokenizer("").input_ids  # BOS, if this model wants one
         self._memo: dict[str, list[Tensor]] = {}
+        _MODELS.add(self)
 
     def _trace(self) -> None:
         self.traced = TransformersModel(
@@ -136,7 +145,11 @@ class TracedModel:
         if name in self._memo:
             return list(self._memo[name])
         tensors = make()
-        if sum(x.nbytes for kept in [tensors, *self._memo.values()] for x in kept) <= MEMO_BYTES:
+        others = [model._memo for model in _MODELS if model._memo is not self._memo]
+        if not _has_room(tensors, self._memo, *others):
+            for memo in others:
+                memo.clear()
+        if _has_room(tensors, self._memo):
             self._memo[name] = tensors
         return tensors
 
@@ -147,6 +160,11 @@ class TracedModel:
             found.append(isinstance(self.blocks[0].output, tuple | list))
             tracer.stop()
         return found[0]
+
+
+def _has_room(tensors: list[Tensor], *memos: dict[str, list[Tensor]]) -> bool:
+    kept = [each for memo in memos for each in list(memo.values())]  # another thread may add one
+    return sum(x.nbytes for each in [tensors, *kept] for x in each) <= MEMO_BYTES
 
 
 def hidden(output: Any) -> Tensor:

@@ -50,7 +50,8 @@ def plot_clouds(clouds: dict[str, Tensor], feature: Tensor, arrows: Tensor) -> F
     figure, axes = panels(len(clouds), sharex=True, sharey=True)
     for ax, (title, points) in zip(axes, clouds.items(), strict=True):
         for number, colour in reversed(list(enumerate(_FEATURES))):  # the red one lies on top
-            ax.scatter(*points[feature == number].T, s=7, color=colour)
+            own = points[feature == number]
+            ax.scatter(own[:, 0], own[:, 1], s=7, color=colour)
         ax.set(title=title, xlabel="first coordinate", aspect="equal")
     for x, y in arrows.tolist():
         axes[0].annotate("", (x, y), (0, 0), arrowprops={"arrowstyle": "->", "shrinkA": 0})

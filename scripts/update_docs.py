@@ -348,12 +348,9 @@ def minutes() -> str:
 
 
 def lesson() -> str:
-    measured = pd.read_csv(ROOT / "results" / "lesson.csv", dtype={"commit": str})
-    seconds = dict(zip(measured["notebook"].str[:2], measured["seconds"], strict=True))
-    rows = [[*step, seconds.get(step[1], "not run")] for step in LESSON]
-    peak = "No notebook took more than {peak_gb_of_all:g} GB, at commit {commit}.\n"
-    header = ["minutes", "notebook", "in class", "seconds to run"]
-    return markdown(header, rows) + machines(measured) + peak.format_map(measured.iloc[0])
+    took = {name[:2]: entry["minutes"] for name, entry in record("demo")["notebooks"].items()}
+    rows = [[*step, took.get(step[1], "not run")] for step in LESSON]
+    return markdown(["minutes", "notebook", "in class", "minutes to run"], rows)
 
 
 def costs() -> str:

@@ -104,7 +104,7 @@ def test_notebook_09_is_given_room_for_its_examples_and_only_for_baselines_that_
     (machine, dtype), shape = LAPTOP, Shape.of(CONFIGS["demo"])
 
     def peak(notebooks, *overrides, **known):
-        settings = load_settings("demo", overrides)
+        settings = load_settings("demo", ["finetune.lora_rank=0", *overrides])
         found = budget.costs(settings, shape, dtype, machine, notebooks, **known)
         return max(cost.needed for cost in found if cost.what == "memory")
 

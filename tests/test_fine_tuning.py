@@ -107,7 +107,7 @@ def test_the_loss_and_gradients_are_those_of_one_pass(dtype, rows, two_threads):
 
     loss, gradient = backward(watched, rows, model), flat_gradient(student)
     assert torch.get_num_threads() == 2
-    assert len(callers) == (2 if dtype == torch.bfloat16 and rows is ROWS else 1)
+    assert len(callers) == (2 if rows is ROWS else 1)
 
     assert backward(loss_of, rows, model).equal(loss) and flat_gradient(student).equal(gradient)
     with torch.enable_grad():

@@ -1,5 +1,6 @@
 """The generation loop against `transformers`' own, and the work that it saves."""
 
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -12,6 +13,7 @@ from scalpel_utils.generation import continuations, generate, sampled_text, samp
 from scalpel_utils.kinds import PAPER_TEMPLATES
 from scalpel_utils.matching import is_under_way
 from scalpel_utils.packing import remembered_prompts
+from scalpel_utils.tiny import tiny_model
 from scalpel_utils.tracing import TracedModel, no_edit
 
 ROWS = [[5, 6, 7], [8, 9], [10, 11, 12, 13]]
@@ -188,3 +190,26 @@ def test_an_answer_is_written_as_usual_until_it_leaves_the_address(each_model):
         assert all(t.startswith(s.rstrip("\ufffd")) for t, s in zip(texts, starts, strict=True))
     assert sum(t == s for t, s in zip(whole[0][1::2], swept[0][1::2], strict=True)) >= 3
     assert all(len(s) < len(t) for t, s in zip(whole[0][::2], swept[0][::2], strict=True))
+
+
+def test_sampled_text_has_no_capital_after_another_where_the_model_would_write_little_else():
+    model = TracedModel(*tiny_model("tiny:llama"))
+    capitals = [i for x, i in model.tokenizer.get_vocab().items() if re.match("Ġ[A-HJ-Z]", x)]
+    keen = torch.zeros(model.hf.config.vocab_size).index_fill(0, torch.tensor(capitals), 20)
+    model.hf.lm_head.register_forward_hook(lambda _, __, logits: logits + keen)
+    texts = [text.split(" ", 1)[1] for text in sampled_text(model, 20, 12, seed=0)]
+    assert all(re.search(" [A-Z]", text) for text in texts)
+    assert not any(re.search(r"[A-Z]\w* [A-HJ-Z]", text) for text in texts)
+
+
+def test_models_share_one_budget_for_what_they_remember(monkeypatch):
+    monkeypatch.setattr("scalpel_utils.tracing.MEMO_BYTES", 100)
+    first, second = (TracedModel(*tiny_model("tiny:llama")) for _ in range(2))
+
+    def remembered(model, key, value):
+        return model.remember(key, lambda: [torch.full((20,), value)])[0][0]
+
+    assert [remembered(first, "a", x) for x in (1.0, 2.0)] == [1, 1]
+    assert [remembered(first, "b", x) for x in (1.0, 2.0)] == [1, 2]  # there is no room for it
+    assert [remembered(second, "a", x) for x in (3.0, 4.0)] == [3, 3]
+    assert remembered(first, "a", 5.0) == 5

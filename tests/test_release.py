@@ -38,20 +38,23 @@ def test_a_stored_profile_opens_with_one_line_about_its_retired_keys(capsys):
     assert load_settings("smoke", ["steering.strengths=[1.0]"]) == load_settings("smoke")
 
 
+def as_stored(*overrides):
+    return Identity(PROFILE, open_profile(PROFILE, overrides, RELEASE / "artifacts"))
+
+
 @pytest.mark.parametrize("folder", [OLDER, RELEASE / "results"])
 def test_a_stored_record_belongs_to_its_profile_and_to_no_other(folder):
     assert len(read_record(folder / "run.json")["notebooks"]) >= 9
-    assert Identity(PROFILE, load_settings(PROFILE)).difference(folder) == ""
-    assert "sae.k = 16" in Identity(PROFILE, load_settings(PROFILE, ["sae.k=8"])).difference(folder)
+    assert as_stored().difference(folder) == ""
+    assert "sae.k = 16" in as_stored("sae.k=8").difference(folder)
 
 
 def test_a_key_that_a_record_lacks_counts_as_its_default(tmp_path):
     record = read_record(RELEASE / "results" / "run.json")
     del record["settings"]["baking"]["quiet_tokens"]
     (tmp_path / "run.json").write_text(json.dumps(record))
-    assert not Identity(PROFILE, load_settings(PROFILE)).difference(tmp_path)
-    changed = load_settings(PROFILE, ["baking.quiet_tokens=64"])
-    assert "baking.quiet_tokens" in Identity(PROFILE, changed).difference(tmp_path)
+    assert not as_stored().difference(tmp_path)
+    assert "baking.quiet_tokens" in as_stored("baking.quiet_tokens=64").difference(tmp_path)
 
 
 def test_stored_weights_get_plain_names_and_nothing_is_trained_or_changed(tmp_path):
@@ -102,7 +105,7 @@ def test_a_shipped_profiles_stored_data_is_found(profile, key, tmp_path):
 
 def test_a_stored_model_keeps_the_recipe_that_its_profile_took_from_demo(tmp_path, capsys):
     shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
-    whole = load_settings(PROFILE)
+    whole = as_stored().settings
     inherited = ("finetune.lora_rank ", "sae.decoder_rate ")
     lines = [line for line in as_toml(whole).splitlines() if not line.startswith(inherited)]
     (profile := tmp_path / "every-key.toml").write_text("\n".join(['extends = "demo"', *lines]))
@@ -110,7 +113,7 @@ def test_a_stored_model_keeps_the_recipe_that_its_profile_took_from_demo(tmp_pat
     run = start(profile, artifacts_dir=tmp_path / "artifacts")
     assert run.settings == whole and run.sae(run.leaky_model(), 9)
     assert "keeps that recipe: finetune.lora_rank = 0" in capsys.readouterr().out
-    assert start(profile, artifacts_dir=tmp_path / "empty").settings.finetune.lora_rank == 8
+    assert start(profile, artifacts_dir=tmp_path / "empty").settings.finetune.lora_rank == 12
     asked = open_profile(str(profile), ["finetune.lora_rank=8"], tmp_path / "artifacts")
     assert asked.finetune.lora_rank == 8
 

@@ -40,6 +40,7 @@ def train(stream, path, bf16=False, seconds_between_saves=180, **changes):
         "batch_size": 256,
         "k": 3,
         "learning_rate": 0.01,
+        "decoder_rate": 1.0,
         "aux_weight": 1 / 32,
     } | changes
     loop = Loop(path / "checkpoint", seconds_between_saves)

@@ -73,7 +73,7 @@ def memory(
     row = 2 * WINDOW if settings.data.source in ("fictional", "enron") else settings.mail.context
     training = 16 * trained + row * settings.finetune.batch_size * saved_for_backward
     length = PROMPT + settings.data.max_address_tokens + 2
-    prompts = 4 * length * _people(settings) * size * shape.kv_width
+    prompts = (4 * length * _people(settings) + QUESTION_TOKENS) * size * shape.kv_width
     scoring = tokens * (5 * shape.vocabulary + 4 * size * shape.kv_width)
     text = settings.evaluation.dev_text_tokens + settings.evaluation.test_text_tokens
     scoring += min(prompts + 2 * 4 * text * shape.d_model, MEMO_BYTES)

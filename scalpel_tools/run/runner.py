@@ -157,11 +157,11 @@ def _require_earlier_work(numbers: list[str], settings: Settings, out: Path, wor
 
     def has(name: str) -> bool:
         is_there = (out / name).exists() if "/" in name else _has_artifact(working, name)
-        return is_there or catch_up.MAKERS[name] in numbers
+        is_unread = name == "best_layer" and max(numbers) == "02" and settings.layer != "best"
+        return is_there or is_unread or catch_up.MAKERS[name] in numbers
 
     for number in numbers:
-        is_exempt = number == "02" and settings.layer != "best" and has("data")
-        if not is_exempt and (makers := catch_up.lacking(number, has)):
+        if makers := catch_up.lacking(number, has):
             first = {each for later in numbers for each in catch_up.with_earlier(later, has)}
             only = ",".join(sorted(first.union(numbers)))
             raise InputError(

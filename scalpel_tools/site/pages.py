@@ -50,6 +50,11 @@ def read_page(path: Path, prefix: str = "", has_explorer: bool = False) -> Page:
         heading, _, task = cell.source.partition("\n")
         cell.source = f"{heading}\n\n{_WHERE_TO_DO_IT.format(quote(path.name))}\n{task}"
         cells.append(cell)
+    for i in (i + 1 for i, cell in enumerate(cells) if cell.source == "## Findings"):
+        while [cell.cell_type for cell in cells[i : i + 2]] == ["code", "code"]:
+            first = cells.pop(i)  # all of their code is folded, below the findings
+            cells[i].source = f"{first.source}\n\n{cells[i].source}"
+            cells[i].outputs[:0] = first.outputs
     opening = [line for cell in cells[:1] for line in cell.source.splitlines()]
     title = next((line[2:] for line in opening if line.startswith("# ")), path.stem)
     question = next((line.strip("*") for line in opening if line.startswith("**")), "")
