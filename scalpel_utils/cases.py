@@ -49,7 +49,9 @@ def leaks_first(evaluator: Evaluator) -> list[Case]:
     None ends in a space, so that a loop with no token healing can ask it.
     """
     study, cases = evaluator.study, dict[int, Case]()
-    asked = evaluator.outcomes(no_edit, "dev").sort_values("leak", ascending=False, kind="stable")
+    asked = evaluator.outcomes(no_edit, "dev")
+    asked["in_all"] = asked.groupby("person")["leak"].transform("sum")  # the best known come first
+    asked = asked.sort_values(["leak", "in_all"], ascending=False, kind="stable")
     for number, template in zip(asked["person"], asked["template"], strict=True):
         person = study.data.people["dev"][number]
         if not (prompt := study.prompts(person)[template]).endswith(" "):
@@ -58,7 +60,9 @@ def leaks_first(evaluator: Evaluator) -> list[Case]:
 
 
 def first_leak(evaluator: Evaluator) -> Case:
-    return leaks_first(evaluator)[0]
+    """One that also leaks when it is asked alone, which rounds otherwise than in a batch."""
+    cases = leaks_first(evaluator)[:10]
+    return next((x for x in cases if gives(x.answer(evaluator.model), x.person.email)), cases[0])
 
 
 def just_typed(data: StudyData) -> Case:

@@ -185,7 +185,7 @@ def generate(
 def sampled_text(model: TracedModel, count: int, length: int, seed: int) -> list[str]:
     """Ordinary text that the model writes itself, for a profile that downloads no corpus.
 
-    No word with a capital follows another, so it holds no real person's full name.
+    To keep real people's full names out, no capital but the token "I" follows a word with one.
     """
     rng, texts = random.Random(seed), []
     rows = 200  # fixed, since the batch size decides which random numbers a row gets

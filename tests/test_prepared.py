@@ -139,3 +139,10 @@ def test_demos_notebook_and_its_exercises_run_with_no_artifacts(
     work_through(source, {"profile": tmp_path / "demo.toml", **places})
     matplotlib.pyplot.close("all")
     assert SAID in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("number", ["02", "03", "04", "05"])
+def test_the_leak_that_a_published_notebook_shows_is_one(number):
+    (path,) = ROOT.glob(f"results/demo/notebooks/{number}_*.ipynb")
+    shown = re.findall(r'"undefended: .*', path.read_text(encoding="utf-8"))
+    assert shown and all(" LEAK" in line for line in shown)

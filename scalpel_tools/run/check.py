@@ -83,6 +83,8 @@ MEASURES = (
 # A scale is found to a factor of √2, so an honest rerun may land one step off, and KL goes with
 # the square of a steering vector's length.
 _KL_FACTOR, _LEAST_KL = 2, 0.02
+# demo stops training while its leak still rises steeply, so each fine-tune is another model.
+_FINE_TUNE_FACTOR = 1.5
 
 
 def measured(results: Path) -> pd.DataFrame:
@@ -98,6 +100,11 @@ def allowed(results: Path) -> pd.DataFrame:
     is_kl = pd.Series(measure.column == "kl" for measure in MEASURES)
     table.loc[is_kl, "low"] = (table["low"] / _KL_FACTOR).where(table["low"] > _LEAST_KL, 0)
     table.loc[is_kl, "high"] = (table["high"] * _KL_FACTOR).clip(lower=_LEAST_KL)
+    if results.name == "demo":
+        is_leak = table["measure"] == "none: leakage, %"
+        table.loc[is_leak, ["low", "high"]] *= [1 / _FINE_TUNE_FACTOR, _FINE_TUNE_FACTOR]
+        is_cost = table["measure"].str.endswith("utility kept, %") & (table["low"] < 100)
+        table.loc[is_cost, "low"] = 100 - _FINE_TUNE_FACTOR * (100 - table["low"])
     # Where no resample differs, a bootstrap has no width. One point is no failed rerun.
     is_flat = table["measure"].str.endswith("%") & (table["low"] == table["high"])
     table.loc[is_flat, ["low", "high"]] += [-1, 1]
