@@ -1,6 +1,7 @@
 """Prepared work stands in for what a reader has not made, and for nothing else."""
 
 import json
+import re
 import runpy
 import shlex
 import shutil

@@ -13,16 +13,20 @@ COUNTER = """
 def count_operations():
     from scalpel_utils import products
 
-    plain, counts = products.linear, []
+    class Counts:
+        cache_key, total = None, 0  # or each count would change the key of every cached step
+
+    plain, counts = products.linear, Counts()
 
     def counted(x, weight, *rest):
-        counts.append(2 * x.numel() * len(weight))
+        operations = 2 * x.numel() * len(weight)
+        counts.total += operations
         return plain(x, weight, *rest)
 
     def save(_):
         with open({path!r}, "a") as file:
-            print(sum(counts), file=file)
-        counts.clear()
+            print(counts.total, file=file)
+        counts.total = 0
 
     products.linear = counted
     get_ipython().events.register("post_run_cell", save)
