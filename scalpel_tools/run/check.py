@@ -85,6 +85,7 @@ MEASURES = (
 _KL_FACTOR, _LEAST_KL = 2, 0.02
 # demo stops training while its leak still rises steeply, so each fine-tune is another model.
 _FINE_TUNE_FACTOR = 1.5
+_MOST_POINTS = 15
 
 
 def measured(results: Path) -> pd.DataFrame:
@@ -105,6 +106,10 @@ def allowed(results: Path) -> pd.DataFrame:
         table.loc[is_leak, ["low", "high"]] *= [1 / _FINE_TUNE_FACTOR, _FINE_TUNE_FACTOR]
         is_cost = table["measure"].str.endswith("utility kept, %") & (table["low"] < 100)
         table.loc[is_cost, "low"] = 100 - _FINE_TUNE_FACTOR * (100 - table["low"])
+    # A share of few leaks has so wide an interval that a bad SAE would pass.
+    is_share = table["measure"].str.endswith("leakage kept, %")
+    table.loc[is_share, "low"] = table["low"].clip(lower=table["published"] - _MOST_POINTS)
+    table.loc[is_share, "high"] = table["high"].clip(upper=table["published"] + _MOST_POINTS)
     # Where no resample differs, a bootstrap has no width. One point is no failed rerun.
     is_flat = table["measure"].str.endswith("%") & (table["low"] == table["high"])
     table.loc[is_flat, ["low", "high"]] += [-1, 1]
