@@ -50,7 +50,7 @@ def read_page(path: Path, prefix: str = "", has_explorer: bool = False) -> Page:
         heading, _, task = cell.source.partition("\n")
         cell.source = f"{heading}\n\n{_WHERE_TO_DO_IT.format(quote(path.name))}\n{task}"
         cells.append(cell)
-    for i in (i + 1 for i, cell in enumerate(cells) if cell.source.startswith("## Findings")):
+    for i in (i + 1 for i, cell in enumerate(cells) if "## Findings" in cell.source):
         while [cell.cell_type for cell in cells[i : i + 2]] == ["code", "code"]:
             first = cells.pop(i)  # all of their code is folded, below the findings
             cells[i].source = f"{first.source}\n\n{cells[i].source}"
